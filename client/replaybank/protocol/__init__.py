@@ -1,0 +1,1 @@
+"""What client and server share: errors, limits, schemas and the wire format."""

@@ -1,0 +1,144 @@
+"""A buffer's fields, and where each lies in a packed row."""
+
+import functools
+import operator
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import msgpack
+import numpy as np
+
+from . import wire
+from .errors import InvalidRequest
+from .field import Field, infer_field
+from .limits import MAX_FIELDS, MAX_ROW_BYTES, format_size
+from .tree import Path, Structure, checked_path, flatten
+
+# An appended row starts with its priority (float64, NaN for none) and its stream (int64, 0 for none).
+PREFIX_BYTES = 16
+
+
+class Column(NamedTuple):
+    """A field's place in a packed row, and the form that it has there."""
+
+    name: str
+    field: Field
+    offset: int
+    size: int
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]
+
+
+class Schema:
+    """Immutable. Two schemas are the same if their `encoded` bytes are."""
+
+    def __init__(self, fields: Mapping[str, Field], paths: Mapping[str, Any]) -> None:
+        if not 0 < len(fields) <= MAX_FIELDS:
+            raise InvalidRequest(f"a row needs 1 to {MAX_FIELDS} fields, not {len(fields)}")
+        self.fields = dict(fields)
+        self.paths: dict[str, Path] = {name: checked_path(name, paths.get(name)) for name in fields}
+        self.structure = Structure(self.paths.values())
+        self.raw_bytes = sum(field.nbytes for field in fields.values())
+        if self.raw_bytes > MAX_ROW_BYTES:
+            raise InvalidRequest(f"a row of {format_size(self.raw_bytes)} is over the limit of 1 GiB")
+        self.columns = _lay_out(self.fields)
+        self.used_bytes = sum(column.size for column in self.columns.values())
+        self.width = -(-self.used_bytes // 8) * 8
+        self.encoded: bytes = msgpack.packb(self.describe())
+        self._flat_values = operator.itemgetter(*self.columns) if len(fields) > 1 else None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return decode_schema, (self.encoded,)
+
+    @classmethod
+    def declare(cls, tree: Any) -> "Schema":
+        """From nested dicts and tuples of `Field`."""
+        leaves = flatten(tree)
+        for name, (_, field) in leaves.items():
+            if not isinstance(field, Field):
+                raise InvalidRequest(f"schema entry '{name}' must be a Field, such as rb.Field((4,), 'float32')")
+        return cls({name: field for name, (_, field) in leaves.items()}, _paths(leaves))
+
+    @classmethod
+    def infer(cls, tree: Any, *, batched: bool, reward: str) -> "Schema":
+        """From the first step, or with `batched` the first rows."""
+        leaves = flatten(tree)
+        fields = {name: infer_field(value, name, batched=batched) for name, (_, value) in leaves.items()}
+        return cls(fields, _paths(leaves)).with_float_reward(reward)
+
+    @classmethod
+    def parse(cls, description: Any) -> "Schema":
+        """The inverse of `describe`."""
+        if not isinstance(description, dict):
+            raise InvalidRequest("a schema maps each field's name to its dtype and shape")
+        fields = {}
+        for name, entry in description.items():
+            if not isinstance(entry, dict) or not {"dtype"} <= entry.keys() <= {"dtype", "shape", "path"}:
+                raise InvalidRequest(f"schema entry {name!r} needs 'dtype', and takes only 'shape' and 'path' besides")
+            try:
+                fields[name] = Field(entry.get("shape", ()), str(entry["dtype"]))
+            except InvalidRequest as error:
+                raise InvalidRequest(f"schema entry {name!r}: {error}") from None
+        return cls(fields, {name: entry.get("path") for name, entry in description.items()})
+
+    def describe(self) -> dict[str, dict[str, Any]]:
+        """Plain data. A field has a `path` only where its dotted name does not tell the structure."""
+        return {
+            name: field.describe() | ({} if self.paths[name] == tuple(name.split(".")) else {"path": self.paths[name]})
+            for name, field in self.fields.items()
+        }
+
+    def under(self, name: str) -> list[str]:
+        """The field called `name`, or the fields nested in it."""
+        return [field for field in self.fields if field == name or field.startswith(name + ".")]
+
+    def with_float_reward(self, reward: str) -> "Schema":
+        """A first reward of 0 must not make the field an integer."""
+        floats = {name: Field(self.fields[name].shape, "float32") for name in self.under(reward)}
+        return Schema(self.fields | floats, self.paths)
+
+    def values(self, tree: Any) -> Sequence[Any]:
+        """The leaves of `tree` in the order of `columns`, refused unless they are exactly this schema's fields."""
+        if type(tree) is dict and len(tree) == len(self.fields) and self._flat_values:
+            try:
+                return self._flat_values(tree)
+            except KeyError:
+                pass
+        leaves = flatten(tree, lambda name, branch: name in self.fields and isinstance(branch, tuple))
+        if leaves.keys() != self.fields.keys():
+            faults = [f"field '{name}' is missing" for name in self.fields if name not in leaves]
+            faults += [f"field '{name}' is not in the schema" for name in leaves if name not in self.fields]
+            raise InvalidRequest(f"{', '.join(faults[:8])}; the buffer stores {', '.join(self.fields)}")
+        return [leaves[name][1] for name in self.columns]
+
+    @functools.cached_property
+    def record(self) -> np.dtype[Any]:
+        """An appended row as a NumPy record. Columns are named by their position."""
+        columns = self.columns.values()
+        return np.dtype(
+            {
+                "names": ["priority", "stream", *map(str, range(len(columns)))],
+                "formats": ["<f8", "<i8", *((column.dtype, column.shape) for column in columns)],
+                "offsets": [0, 8, *(PREFIX_BYTES + column.offset for column in columns)],
+                "itemsize": PREFIX_BYTES + self.width,
+            }
+        )
+
+
+def _paths(leaves: dict[str, tuple[Path, Any]]) -> dict[str, Path]:
+    return {name: path for name, (path, _) in leaves.items()}
+
+
+def _lay_out(fields: dict[str, Field]) -> dict[str, Column]:
+    """Widest elements first: then every column is aligned without padding, in a row and in a reply."""
+    columns, offset = {}, 0
+    for name, field in sorted(fields.items(), key=lambda item: -item[1].dtype.itemsize):
+        columns[name] = Column(name, field, offset, field.nbytes, field.dtype, field.shape)
+        offset += field.nbytes
+    return columns
+
+
+@functools.lru_cache(maxsize=256)
+def decode_schema(encoded: bytes) -> Schema:
+    """The inverse of `Schema.encoded`. Cached, so that every message can carry its schema at almost no cost."""
+    return Schema.parse(wire.unpack(encoded))

@@ -1,0 +1,98 @@
+"""Nested dicts and tuples as flat, dotted names, and back."""
+
+import reprlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from .errors import InvalidRequest
+from .limits import MAX_FIELD_NAME, MAX_NESTING
+
+# One step down a tree: a dict key, or a tuple index wrapped as (index,).
+Step = str | int | tuple[int]
+Path = tuple[Step, ...]
+IsLeaf = Callable[[str, Any], bool]
+
+
+def name_of(path: Path) -> str:
+    return ".".join(str(step[0] if isinstance(step, tuple) else step) for step in path)
+
+
+def flatten(tree: Any, is_leaf: IsLeaf = lambda name, branch: False) -> dict[str, tuple[Path, Any]]:
+    """Each leaf's path and value by name. `is_leaf` can declare a dict or tuple to be a value."""
+    if not isinstance(tree, Mapping):
+        raise InvalidRequest(f"expected a dict of fields, got {type(tree).__name__}")
+    found: dict[str, tuple[Path, Any]] = {}
+    for name, path, value in _walk(tree, "", (), is_leaf):
+        if name in found:
+            raise InvalidRequest(f"two fields have the name '{name}'")
+        found[name] = path, value
+    return found
+
+
+def _walk(branch: Any, prefix: str, path: Path, is_leaf: IsLeaf) -> Iterator[tuple[str, Path, Any]]:
+    if len(path) >= MAX_NESTING:
+        raise InvalidRequest(f"field '{prefix[:-1]}' is nested deeper than the limit of {MAX_NESTING}")
+    is_tuple = isinstance(branch, tuple)
+    for key, value in enumerate(branch) if is_tuple else branch.items():
+        if not isinstance(key, str | int | np.integer):
+            raise InvalidRequest(f"field names are strings or integers, not {reprlib.repr(key)}")
+        key = str.__str__(key) if isinstance(key, str) else int(key)
+        step: Step = (int(key),) if is_tuple else key
+        name, here = f"{prefix}{key}", (*path, step)
+        if type(value) is not np.ndarray and isinstance(value, Mapping | tuple) and not is_leaf(name, value):
+            yield from _walk(value, name + ".", here, is_leaf)
+        else:
+            yield name, here, value
+
+
+def checked_path(name: Any, steps: Any) -> Path:
+    """The path of a field that came over the wire. Without `steps`, each dot in the name is a level of dicts."""
+    if not isinstance(name, str) or not 0 < len(name) <= MAX_FIELD_NAME:
+        raise InvalidRequest(f"field names have 1 to {MAX_FIELD_NAME} characters, unlike {reprlib.repr(name)}")
+    if steps is None:
+        steps = name.split(".")
+    if not isinstance(steps, list | tuple) or not 0 < len(steps) <= MAX_NESTING:
+        raise InvalidRequest(f"field '{name}' must be nested 1 to {MAX_NESTING} levels deep")
+    path = tuple(tuple(step) if isinstance(step, list) else step for step in steps)
+    if not all(map(_is_step, path)) or isinstance(path[0], tuple) or name_of(path) != name:
+        raise InvalidRequest(f"field '{name}' cannot have the path {reprlib.repr(steps)}")
+    return path
+
+
+def _is_step(step: Any) -> bool:
+    if isinstance(step, tuple):
+        return len(step) == 1 and type(step[0]) is int and 0 <= step[0] < 2**16
+    return type(step) is str or (type(step) is int and abs(step) < 2**63)
+
+
+class Structure:
+    """The branches of a tree, ready to take new leaves."""
+
+    def __init__(self, paths: Iterable[Path]) -> None:
+        self._root: dict[Step, Any] = {}
+        for path in paths:
+            branch = self._root
+            for step in path:
+                if not isinstance(branch, dict) or (branch and _is_tuple(branch) != isinstance(step, tuple)):
+                    raise InvalidRequest(f"field '{name_of(path)}' lies inside another field")
+                parent, branch = branch, branch.setdefault(step, {})
+            if branch:
+                raise InvalidRequest(f"field '{name_of(path)}' has other fields inside it")
+            parent[path[-1]] = name_of(path)
+
+    def fill(self, values: Mapping[str, Any]) -> dict[Any, Any]:
+        """The tree with `values[name]` at each leaf."""
+        return _filled(self._root, values)
+
+
+def _is_tuple(branch: dict[Step, Any]) -> bool:
+    return isinstance(next(iter(branch), None), tuple)
+
+
+def _filled(branch: dict[Any, Any], values: Mapping[str, Any]) -> Any:
+    items = {step: values[node] if type(node) is str else _filled(node, values) for step, node in branch.items()}
+    if _is_tuple(branch):
+        return tuple(items.get((index,), {}) for index in range(max(branch)[0] + 1))
+    return items

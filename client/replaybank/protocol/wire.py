@@ -1,0 +1,93 @@
+"""The packed body that our client and server exchange: a msgpack message followed by its arrays' raw bytes.
+
+    u32 message size | msgpack message | each array, starting on a multiple of 16
+
+In the message an array is a msgpack extension with its dtype, offset and shape. So arrays are sent from their own
+memory and read in place, already aligned.
+"""
+
+import math
+import struct
+from collections.abc import Callable
+from typing import Any
+
+import msgpack
+import numpy as np
+
+from .arrays import DTYPES, Array
+from .errors import InvalidRequest
+
+MEDIA_TYPE = "application/x-replaybank"
+
+Bytes = bytes | bytearray | memoryview
+
+_SIZE = struct.Struct("<I")
+_ALIGNMENT = 16
+_DTYPE_OF_CODE = dict(enumerate(DTYPES.values()))
+_CODE_OF_DTYPE = {dtype: code for code, dtype in _DTYPE_OF_CODE.items()}
+_MAX_MESSAGE_BYTES = 2**24
+# Below this, copying the parts together costs less than one more system call.
+_JOIN_BYTES = 2**17
+
+
+def encode(message: Any) -> list[Bytes]:
+    """The parts of a body. Large arrays are not copied, so they must not change until the parts are sent."""
+    parts: list[Any] = []
+    size = 0
+
+    def attach(value: Any) -> Any:
+        nonlocal size
+        if isinstance(value, np.generic):
+            return value.item()
+        if not isinstance(value, np.ndarray) or value.dtype not in _CODE_OF_DTYPE:
+            raise TypeError(f"a {type(value).__name__} is not a number, string, list or dict")
+        if padding := -size % _ALIGNMENT:
+            parts.append(bytes(padding))
+        place = struct.pack(f"<{1 + value.ndim}Q", size + padding, *value.shape)
+        flat = value.ravel()
+        parts.append(flat if flat.nbytes < _JOIN_BYTES else flat.view(np.uint8).data)
+        size += padding + flat.nbytes
+        return msgpack.ExtType(_CODE_OF_DTYPE[value.dtype], place)
+
+    try:
+        text = msgpack.packb(message, default=attach)
+    except (TypeError, ValueError, OverflowError) as error:
+        raise InvalidRequest(f"cannot send this: {error}") from None
+    body: list[Bytes] = []
+    small = [_SIZE.pack(len(text)), text, bytes(-(_SIZE.size + len(text)) % _ALIGNMENT)]
+    for part in parts:
+        if type(part) is memoryview:
+            body += b"".join(small), part
+            small = []
+        else:
+            small.append(part)
+    return [*body, b"".join(small)] if small else body
+
+
+def decode(body: Bytes) -> Any:
+    """The message, its arrays being views of `body`."""
+    end = _SIZE.size + int.from_bytes(body[: _SIZE.size], "little")
+    if end > min(len(body), _MAX_MESSAGE_BYTES):
+        raise InvalidRequest("the body is cut short, or is not a packed message")
+    start = end + -end % _ALIGNMENT
+    taken = start
+
+    def view(code: int, place: bytes) -> Array:
+        nonlocal taken
+        offset, *shape = struct.unpack(f"<{len(place) // 8}Q", place)
+        dtype = _DTYPE_OF_CODE[code]
+        # Overlapping arrays would let a small body stand for a huge one.
+        if offset % _ALIGNMENT or start + offset < taken:
+            raise ValueError("arrays overlap or are not aligned")
+        taken = start + offset + math.prod(shape) * dtype.itemsize
+        return np.ndarray(shape, dtype, body, start + offset)
+
+    return unpack(body[_SIZE.size : end], view)
+
+
+def unpack(text: Bytes, extension: Callable[[int, bytes], Any] = msgpack.ExtType) -> Any:
+    """One msgpack value."""
+    try:
+        return msgpack.unpackb(text, ext_hook=extension)
+    except (ValueError, TypeError, KeyError, OverflowError, struct.error) as error:
+        raise InvalidRequest(f"the body is not valid msgpack: {str(error) or type(error).__name__}") from None
