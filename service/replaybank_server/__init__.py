@@ -1,0 +1,1 @@
+"""The replaybank server. Run it with `replaybank serve`."""

@@ -1,0 +1,1 @@
+"""HTTP: guards, codecs and routes."""

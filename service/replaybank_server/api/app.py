@@ -1,0 +1,122 @@
+"""The ASGI application: the guard, a short way for the data routes, and FastAPI for the rest."""
+
+import inspect
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from starlette.exceptions import HTTPException
+from starlette.types import Receive, Scope, Send
+
+from replaybank import __version__
+from replaybank.protocol.errors import InvalidRequest, NotFound, ReplayError
+from replaybank.protocol.limits import NAME_PATTERN
+
+from ..bank import Bank
+from .codecs import JSON, MSGPACK
+from .exchange import answer, refusal
+from .guard import admit
+from .routes import BUFFER, ROUTES, Route
+
+_BUFFERS = BUFFER.removesuffix("{name}")
+_ERROR = {"type": "object", "properties": {"error": {"type": "string"}, "message": {"type": "string"}}}
+
+
+class App:
+    """FastAPI's middleware and dependency solver cost more than a sample does, so buffer calls go round them."""
+
+    def __init__(self, bank: Bank, token: str) -> None:
+        self._bank = bank
+        self._token = token.encode()
+        self._fastapi = _fastapi(bank)
+        self._direct = {
+            route.path.removeprefix(f"{BUFFER}/"): route for route in ROUTES if route.path.startswith(f"{BUFFER}/")
+        }
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        path, headers = scope["path"], dict(scope["headers"])
+        try:
+            if path != "/healthz":
+                admit(headers, self._token)
+        except ReplayError as error:
+            return await refusal(error, headers)(scope, receive, send)
+        name, _, verb = path[len(_BUFFERS) :].partition("/")
+        route = self._direct.get(verb)
+        if route and route.method == scope["method"] and path.startswith(_BUFFERS):
+            reply = await answer(route, self._bank, name, scope, headers, receive)
+            return await reply(scope, receive, send)
+        await self._fastapi(scope, receive, send)
+
+
+def _fastapi(bank: Bank) -> FastAPI:
+    api = FastAPI(title="replaybank", version=__version__, redoc_url=None, redirect_slashes=False)
+
+    @api.get("/healthz")
+    async def health() -> dict[str, str]:
+        """Answers once the server is ready. Needs no token."""
+        return {"status": "ok"}
+
+    @api.exception_handler(HTTPException)
+    async def no_such_route(request: Request, error: HTTPException) -> Response:
+        kind = NotFound if error.status_code == 404 else InvalidRequest
+        message = f"{error.detail}: {request.method} {request.scope['path']}; /docs lists the routes"
+        reply = refusal(kind(message, error.status_code), dict(request.scope["headers"]))
+        reply.headers.update(error.headers or {})
+        return reply
+
+    for route in ROUTES:
+        api.add_api_route(
+            route.path,
+            _endpoint(route, bank),
+            methods=[route.method],
+            name=route.handler.__name__,
+            description=inspect.getdoc(route.handler),
+            openapi_extra=_describe(route),
+        )
+    return api
+
+
+def _endpoint(route: Route, bank: Bank) -> Any:
+    async def endpoint(request: Request) -> Response:
+        name = request.path_params.get("name", "")
+        return await answer(route, bank, name, request.scope, dict(request.scope["headers"]), request.receive)
+
+    return endpoint
+
+
+def _describe(route: Route) -> dict[str, Any]:
+    """FastAPI would document a body only by parsing it itself, and it parses only JSON."""
+
+    def content(schema: dict[str, Any]) -> dict[str, Any]:
+        return {"content": {codec.media_type.decode(): {"schema": schema} for codec in (JSON, MSGPACK)}}
+
+    schema = route.message.model_json_schema()
+    schema = _inlined(schema, schema.pop("$defs", {}))
+    name = {
+        "name": "name",
+        "in": "path",
+        "required": True,
+        "schema": {"type": "string", "pattern": f"^{NAME_PATTERN}$"},
+    }
+    description: dict[str, Any] = {
+        "parameters": [name] if "{name}" in route.path else [],
+        "responses": {
+            "200": content({"type": "object"}),
+            "4XX": {"description": "Refused. Nothing was changed.", **content(_ERROR)},
+        },
+    }
+    if route.method in ("GET", "DELETE"):
+        fields = schema["properties"].items()
+        description["parameters"] += [{"name": key, "in": "query", "schema": field} for key, field in fields]
+    else:
+        description["requestBody"] = content(schema)
+    return description
+
+
+def _inlined(node: Any, definitions: dict[str, Any]) -> Any:
+    if isinstance(node, list):
+        return [_inlined(item, definitions) for item in node]
+    if not isinstance(node, dict):
+        return node
+    if "$ref" in node:
+        return _inlined(definitions[node["$ref"].rpartition("/")[2]], definitions)
+    return {key: _inlined(value, definitions) for key, value in node.items()}

@@ -1,0 +1,112 @@
+"""The requests, as pydantic checks them and /docs shows them."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, WithJsonSchema
+from pydantic.json_schema import SkipJsonSchema
+
+from replaybank.protocol.arrays import DTYPES
+from replaybank.protocol.limits import MAX_BATCH_ROWS
+
+from ..core.settings import Settings
+
+_SHAPE = {"type": "array", "items": {"type": "integer", "minimum": 0}}
+_TYPED = {
+    "type": "object",
+    "properties": {
+        "dtype": {"enum": list(DTYPES)},
+        "shape": _SHAPE,
+        "data": {"description": "Little-endian bytes in C order (msgpack), or a list."},
+    },
+    "required": ["dtype", "shape", "data"],
+}
+
+
+def _array_of(kind: str) -> WithJsonSchema:
+    return WithJsonSchema({"anyOf": [{"type": "array", "items": {"type": kind}}, _TYPED]})
+
+
+Integers = Annotated[Any, _array_of("integer")]
+Numbers = Annotated[Any, _array_of("number")]
+Rows = Annotated[
+    Any,
+    WithJsonSchema(
+        {
+            "type": "object",
+            "description": "By dotted field name, an array with one leading axis of rows.",
+            "additionalProperties": {"anyOf": [{"type": "array"}, _TYPED]},
+            "examples": [{"obs": [[0.1, 0.2]], "reward": [1.0]}],
+        }
+    ),
+]
+Fields = Annotated[
+    Any,
+    WithJsonSchema(
+        {
+            "type": ["object", "null"],
+            "description": "By dotted field name, one row's dtype and shape. Default: from the first append.",
+            "additionalProperties": {
+                "type": "object",
+                "properties": {"dtype": {"enum": list(DTYPES)}, "shape": _SHAPE},
+                "required": ["dtype"],
+            },
+        }
+    ),
+]
+Int64 = Annotated[int, Field(ge=-(2**63), lt=2**63)]
+Seconds = Annotated[float, Field(ge=0, le=1e9)]
+Nonce = Annotated[str | None, Field(max_length=64, description="Random text that makes a repeated request harmless.")]
+
+
+class Message(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+
+class Waiting(Message):
+    timeout: Seconds | None = Field(None, description="How long to wait. Default: without limit.")
+    waited: SkipJsonSchema[Seconds] = 0.0
+
+
+class Create(Settings):
+    model_config = ConfigDict(json_schema_extra={"examples": [{"capacity": 1000, "kind": "prioritized"}]})
+
+    if_exists: Literal["error", "resume", "replace"] = "error"
+    fields: Fields = Field(None, alias="schema")
+    nonce: Nonce = None
+
+
+class Find(Waiting):
+    timeout: Seconds = Field(0.0, description="How long to wait for the buffer to exist.")
+
+
+class Delete(Message):
+    nonce: Nonce = None
+
+
+class Append(Waiting):
+    rows: Rows = None
+    priorities: Numbers = None
+    writer: Int64 = Field(0, description="A random number, with `sequence`: a repeated append stores nothing twice.")
+    sequence: Int64 = Field(0, description="Rises with each of the writer's appends.")
+    packed: SkipJsonSchema[dict[str, Any] | None] = None
+
+
+class PriorityUpdate(Message):
+    ids: Integers
+    priorities: Numbers
+
+
+class Sample(Waiting):
+    model_config = ConfigDict(json_schema_extra={"examples": [{"batch_size": 2, "timeout": 1}]})
+
+    batch_size: int = Field(ge=1, le=MAX_BATCH_ROWS)
+    update: PriorityUpdate | None = Field(None, description="Applied first, before any wait.")
+
+
+class Get(Message):
+    ids: Integers
+
+
+class At(Message):
+    positions: Integers = None
+    slice: tuple[Int64 | None, Int64 | None, Int64 | None] | None = Field(None, description="Start, stop and step.")

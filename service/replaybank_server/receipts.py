@@ -1,0 +1,42 @@
+"""What each writer was last told, so that a repeated append stores nothing twice."""
+
+import time
+from collections import OrderedDict
+from typing import NamedTuple
+
+from replaybank.protocol.errors import Conflict, OutOfSpace
+from replaybank.protocol.limits import MAX_WRITERS
+
+# When the table is full, a writer that has been silent for this long makes room.
+_FORGET_SECONDS = 600.0
+
+
+class Receipt(NamedTuple):
+    sequence: int
+    first: int
+    rows: int
+    time: float
+
+
+class Receipts:
+    def __init__(self) -> None:
+        self._last: OrderedDict[int, Receipt] = OrderedDict()
+
+    def find(self, writer: int, sequence: int) -> Receipt | None:
+        """The receipt if this request was stored before. None if it is new and can be recorded."""
+        last = self._last.get(writer)
+        if last is None:
+            if len(self._last) >= MAX_WRITERS and next(iter(self._last.values())).time > time.time() - _FORGET_SECONDS:
+                raise OutOfSpace(
+                    f"over the limit of {MAX_WRITERS:,} writers in {_FORGET_SECONDS:.0f} s: keep using one client"
+                )
+            return None
+        if sequence < last.sequence:
+            raise Conflict(f"sequence {sequence} comes after {last.sequence} from the same writer")
+        return last if sequence == last.sequence else None
+
+    def record(self, writer: int, sequence: int, first: int, rows: int) -> None:
+        self._last[writer] = Receipt(sequence, first, rows, time.time())
+        self._last.move_to_end(writer)
+        if len(self._last) > MAX_WRITERS:
+            self._last.popitem(last=False)

@@ -1,0 +1,88 @@
+"""The process: uvicorn, start-up, the one-second tick and shutdown."""
+
+import gc
+import logging
+import os
+import resource
+import signal
+import socket
+import sys
+from contextlib import suppress
+
+import uvicorn
+
+from replaybank.address import Address
+from replaybank.protocol.limits import format_size
+
+from .api.app import App
+from .bank import Bank
+from .config import Config
+from .core.kernels import warm_up
+
+logger = logging.getLogger("replaybank")
+
+_COMPILE_SECONDS = 1.2
+_TICKS_PER_SECOND = 10  # uvicorn's.
+
+
+class _Server(uvicorn.Server):
+    def __init__(self, options: uvicorn.Config, config: Config, bank: Bank) -> None:
+        super().__init__(options)
+        self._settings = config
+        self._bank = bank
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        assert sockets
+        config = self._settings
+        url = Address(config.host, sockets[0].getsockname()[1], "", bool(config.tls_cert), None, "").url
+        if config.parent:
+            print(url, flush=True)
+        else:
+            print(f"replaybank is ready at {url}, with {format_size(config.max_memory)} of memory", flush=True)
+
+    async def on_tick(self, counter: int) -> bool:
+        if counter % _TICKS_PER_SECOND == 0:
+            self._bank.tick()
+        orphaned = self._settings.parent is not None and os.getppid() != self._settings.parent
+        return orphaned or await super().on_tick(counter)
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        self._bank.dismiss_waiters()  # uvicorn lets requests finish first, and theirs never would.
+        await super().shutdown(sockets)
+
+
+def serve(config: Config, listener: socket.socket) -> None:
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    logger.setLevel(logging.WARNING if config.parent else logging.INFO)
+    with suppress(ValueError, OSError):  # Every actor holds a connection.
+        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    bank = Bank(config.max_memory, config.max_body)
+    options = uvicorn.Config(
+        App(bank, config.token),
+        loop="uvloop",
+        http="httptools",
+        ws="none",
+        lifespan="off",
+        log_config=None,
+        access_log=False,
+        server_header=False,
+        date_header=False,
+        proxy_headers=False,
+        backlog=4096,
+        timeout_keep_alive=120,
+        timeout_graceful_shutdown=2,
+        ssl_certfile=config.tls_cert,
+        ssl_keyfile=config.tls_key,
+    )
+    try:
+        options.load()
+    except OSError as error:
+        sys.exit(f"replaybank: cannot use the certificate {config.tls_cert}: {error}")
+    warm_up(_COMPILE_SECONDS)
+    gc.freeze()  # Otherwise each full collection walks numba's and FastAPI's objects, for tens of milliseconds.
+    # uvicorn raises the signal that stopped it once more, and a stop that was asked for is a clean one.
+    for stop in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(stop, lambda *_: None)
+    _Server(options, config, bank).run([listener])
