@@ -1,0 +1,42 @@
+"""The replaybank client: actors append experience, learners sample it and send priorities back."""
+
+from .batch import Batch, Updated
+from .buffer import Buffer
+from .client import Client, connect
+from .local import LocalClient, local
+from .prefetch import Batches
+from .protocol.errors import (
+    Conflict,
+    InvalidRequest,
+    NotFound,
+    OutOfSpace,
+    ReplayError,
+    Timeout,
+    Unauthorized,
+    Unavailable,
+)
+from .protocol.field import Field
+from .writer import Writer
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Batch",
+    "Batches",
+    "Buffer",
+    "Client",
+    "Conflict",
+    "Field",
+    "InvalidRequest",
+    "LocalClient",
+    "NotFound",
+    "OutOfSpace",
+    "ReplayError",
+    "Timeout",
+    "Unauthorized",
+    "Unavailable",
+    "Updated",
+    "Writer",
+    "connect",
+    "local",
+]

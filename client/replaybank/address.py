@@ -1,0 +1,70 @@
+"""Where a server is, and how to be let in."""
+
+import functools
+import os
+import re
+import ssl
+from dataclasses import dataclass, field
+from urllib.parse import quote, urlsplit
+
+from .protocol import wire
+from .protocol.errors import InvalidRequest
+
+DEFAULT_PORT = 8470
+DEFAULT_URL = f"http://127.0.0.1:{DEFAULT_PORT}"
+
+
+@dataclass(frozen=True)
+class Address:
+    host: str
+    port: int
+    prefix: str
+    tls: bool
+    ca_file: str | None
+    token: str = field(repr=False)
+
+    @classmethod
+    def parse(cls, url: str, token: str | None, ca_file: str | os.PathLike[str] | None) -> "Address":
+        """`token` and `ca_file` default to their environment variables. A bare host means HTTP on our port."""
+        url = url.strip()
+        try:
+            parts = urlsplit(url if "://" in url else f"//{url}")
+            port = parts.port or {"http": 80, "https": 443, "": DEFAULT_PORT}[parts.scheme]
+            host = (parts.hostname or "").encode("idna").decode()
+        except (ValueError, KeyError):
+            host = ""
+        if not re.fullmatch(r"[\w.:%-]+", host) or parts.scheme not in ("", "http", "https") or parts.username:
+            raise InvalidRequest(f"{url!r} is not a server's URL: write it like {DEFAULT_URL}")
+        token = checked_token(os.environ.get("REPLAYBANK_TOKEN", "") if token is None else token)
+        ca_file = ca_file or os.environ.get("REPLAYBANK_CA_FILE")
+        prefix = quote(parts.path.rstrip("/"), safe="/%")
+        return cls(host, port, prefix, parts.scheme == "https", os.fspath(ca_file) if ca_file else None, token)
+
+    @property
+    def authority(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+    @property
+    def url(self) -> str:
+        return f"{'https' if self.tls else 'http'}://{self.authority}{self.prefix}"
+
+    @property
+    def headers(self) -> dict[str, str]:
+        headers = {"host": self.authority, "content-type": wire.MEDIA_TYPE}
+        return headers | ({"authorization": f"Bearer {self.token}"} if self.token else {})
+
+
+def checked_token(token: str) -> str:
+    """Without the line break that a token read from a file ends in."""
+    token = token.strip()
+    if not re.fullmatch(r"[ -~]*", token):
+        raise InvalidRequest("a token may hold only printable ASCII characters")
+    return token
+
+
+@functools.cache
+def tls_context(ca_file: str | None) -> ssl.SSLContext:
+    try:
+        return ssl.create_default_context(cafile=ca_file)
+    except OSError as error:
+        raise InvalidRequest(f"cannot read the certificate file {ca_file!r}: {error}") from None

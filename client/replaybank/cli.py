@@ -1,0 +1,69 @@
+"""The `replaybank` command."""
+
+import argparse
+import json
+import os
+import sys
+from typing import Any
+
+from . import __version__, report
+from .client import Client, connect
+from .local import server_command
+from .protocol.errors import ReplayError
+
+
+def _ls(client: Client, arguments: argparse.Namespace) -> tuple[Any, str]:
+    buffers = list(client.buffers().values())
+    return buffers, report.buffer_table(buffers)
+
+
+def _info(client: Client, arguments: argparse.Namespace) -> tuple[Any, str]:
+    info = client.buffer(arguments.name, timeout=0).info()
+    return info, report.buffer_page(info)
+
+
+def _rm(client: Client, arguments: argparse.Namespace) -> tuple[Any, str]:
+    names = list(dict.fromkeys(arguments.names))
+    for name in names:  # A mistyped name stops the command before anything is deleted.
+        client.buffer(name, timeout=0)
+    for name in names:
+        client.delete(name)
+    return {"deleted": names}, f"Deleted {', '.join(names)}."
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="replaybank", description="An experience replay service.")
+    parser.add_argument("--version", action="version", version=f"replaybank {__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    commands.add_parser("serve", help="run the server (see serve --help)")
+    shared = argparse.ArgumentParser(add_help=False)
+    shared.add_argument("--url", help="the server [REPLAYBANK_URL, or http://127.0.0.1:8470]")
+    shared.add_argument("--token", help="its token [REPLAYBANK_TOKEN]")
+    shared.add_argument("--ca-file", help="certificates to trust [REPLAYBANK_CA_FILE]")
+    shared.add_argument("--timeout", type=float, default=2, help="seconds to retry an unreachable server [2]")
+    shared.add_argument("--json", action="store_true", help="print JSON")
+
+    def command(name: str, run: Any, summary: str) -> argparse.ArgumentParser:
+        subparser = commands.add_parser(name, parents=[shared], help=summary, description=summary)
+        subparser.set_defaults(run=run)
+        return subparser
+
+    command("ls", _ls, "list the buffers")
+    command("info", _info, "show one buffer").add_argument("name")
+    command("rm", _rm, "delete buffers and their rows").add_argument("names", nargs="+", metavar="name")
+    return parser
+
+
+def main() -> None:
+    try:
+        if sys.argv[1:2] == ["serve"]:
+            command = server_command()
+            os.execv(command[0], [*command, *sys.argv[2:]])
+        arguments = _parser().parse_args()
+        client = connect(arguments.url, token=arguments.token, timeout=arguments.timeout, ca_file=arguments.ca_file)
+        result, text = arguments.run(client, arguments)
+    except ReplayError as error:
+        sys.exit(f"replaybank: {report.printable(str(error))}")
+    except KeyboardInterrupt:
+        sys.exit(130)
+    print(json.dumps(result, indent=2) if arguments.json else text)

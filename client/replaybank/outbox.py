@@ -1,0 +1,182 @@
+"""A writer's unsent rows, and their way to the server."""
+
+import logging
+import math
+import threading
+import time
+from collections import deque
+
+import numpy as np
+
+from .calls import BufferCalls
+from .protocol.chunk import Chunk
+from .protocol.errors import ReplayError, Timeout, Unavailable
+from .protocol.schema import Schema
+from .transport import Exchange, Sender, Transport
+
+logger = logging.getLogger("replaybank")
+
+BACKLOG_BYTES = 2**25
+_CHUNK_BYTES = 2**19
+_LINGER_SECONDS = 0.04
+_POLL_SECONDS = 0.001
+_IDLE_SECONDS = 1.0
+_EXIT_SECONDS = 5.0
+
+
+class Outbox:
+    """Sends chunks in order, one at a time, and keeps each until it is acknowledged.
+
+    The actor drives the sending, without blocking, because a thread beside a busy actor can go for seconds without
+    the GIL. A thread serves only an idle or disconnected writer. It is no daemon, so rows that are still here when
+    the program ends are sent.
+    """
+
+    def __init__(self, transport: Transport, calls: BufferCalls) -> None:
+        self._transport = transport
+        self._calls = calls
+        self._sender = Sender()
+        self._chunk_bytes = min(_CHUNK_BYTES, calls.max_body // 4)
+        self.filling = threading.Lock()  # Guards the chunks.
+        self._schema: Schema | None = None
+        self._open: list[bytes | memoryview] = []
+        self._open_bytes = 0
+        self._opened_at = 0.0
+        self._sealed: deque[Chunk] = deque()
+        self._sealed_bytes = 0
+        # Guards the exchange, and is taken first. Re-entrant, so that a Ctrl-C that leaks it cannot block `close`.
+        self._sending = threading.RLock()
+        self._exchange: Exchange | None = None
+        self._acknowledged_at = 0.0
+        self._refusal: ReplayError | None = None
+        self._thread: threading.Thread | None = None
+        self.due = 0.0  # When `nudge` next has work.
+        self.blocked = False  # Whether `make_room` must come before the next `put`.
+
+    def use(self, schema: Schema) -> None:
+        """Sets the schema of the rows to come. Call with `filling` held."""
+        self._seal()
+        self._schema = schema
+
+    def put(self, rows: bytes | memoryview) -> None:
+        """Takes packed rows. Call with `filling` held."""
+        if not self._open:
+            self._opened_at = time.monotonic()
+            self._keep_serving()
+        self._open_bytes += len(rows)
+        self._open.append(rows)
+        if self._open_bytes >= self._chunk_bytes:
+            self._seal()
+
+    def nudge(self) -> None:
+        """Moves what can move without waiting."""
+        if not self._try_to_send(connect=False):
+            self.due = time.monotonic() + 5 * _POLL_SECONDS
+            time.sleep(1e-4)  # The thread has work that only it may do, and needs the GIL for it.
+
+    def make_room(self) -> None:
+        """Waits while the backlog is full. Asks again for rows that were refused, and raises if they still are."""
+        self._drain(0 if self._refusal else BACKLOG_BYTES - 1, math.inf)
+
+    def flush(self, timeout: float) -> None:
+        with self.filling:
+            self._seal()
+        self._drain(0, timeout)
+
+    def _seal(self) -> None:
+        if self._open and self._schema:
+            rows = np.frombuffer(b"".join(self._open), np.uint8).reshape(-1, self._schema.record.itemsize)
+            chunk = Chunk(self._schema, rows)
+            # No call comes between these lines, so neither can a Ctrl-C.
+            self._open, self._open_bytes, self.due = [], 0, 0.0
+            self._sealed_bytes += rows.nbytes
+            self.blocked |= self._sealed_bytes >= BACKLOG_BYTES
+            self._sealed.append(chunk)
+
+    def _drain(self, keep_bytes: int, timeout: float) -> None:
+        deadline = time.monotonic() + timeout
+        with self.filling:
+            self._refusal = None
+            self._keep_serving()
+        try:
+            while self._sealed_bytes > keep_bytes:
+                with self._sending:
+                    self._advance(min(_LINGER_SECONDS, timeout), connect=True)
+                if self._sealed_bytes > keep_bytes and time.monotonic() >= deadline:
+                    raise Timeout(f"the server did not take them within {timeout:g} s")
+        except ReplayError as error:
+            raise type(error)(self._describe_unsent(error), error.status) from None
+        self.blocked = False
+
+    def _describe_unsent(self, reason: object) -> str:
+        with self.filling:
+            self._seal()
+            return f"{sum(map(len, self._sealed))} rows for buffer '{self._calls.name}' are not sent: {reason}"
+
+    def _try_to_send(self, *, connect: bool) -> bool:
+        """Returns False if someone else is sending, or a connection has to be opened first."""
+        if not self._sending.acquire(blocking=False):
+            return False
+        try:
+            if self._refusal is None:
+                self._advance(0.0, connect=connect)
+            return not (self._exchange and self._exchange.wants_connection)
+        except ReplayError:
+            return True  # An outage is ridden out, and a refusal is kept for the actor's next call.
+        finally:
+            self._sending.release()
+
+    def _advance(self, timeout: float, *, connect: bool) -> None:
+        while exchange := self._exchange or self._begin():
+            self.due = time.monotonic() + _POLL_SECONDS
+            try:
+                reply = exchange.poll(timeout, connect=connect)
+            except ReplayError as error:
+                if not isinstance(error, Unavailable):
+                    self._refusal, self.blocked = error, True
+                raise
+            if reply is None:
+                return
+            self._calls.appended(reply)
+            self._acknowledged_at, timeout = time.monotonic(), 0.0
+            with self.filling:
+                self._exchange = None
+                self._sealed_bytes -= self._sealed[0].rows.nbytes
+                self._sealed.popleft()
+
+    def _begin(self) -> Exchange | None:
+        with self.filling:
+            now = time.monotonic()
+            if not self._sealed and now >= self._opened_at + _LINGER_SECONDS:
+                self._seal()
+            if not self._sealed:
+                self.due = (self._opened_at if self._open else now) + _LINGER_SECONDS
+                return None
+        self._exchange = Exchange(self._transport, self._calls.append(self._sealed[0], self._sender, None))
+        return self._exchange
+
+    def _keep_serving(self) -> None:
+        if self._thread is None:
+            thread = threading.Thread(target=self._serve, name="replaybank-writer", daemon=False)
+            thread.start()
+            self._thread = thread
+
+    def _serve(self) -> None:
+        busy_at = wanted_at = time.monotonic()
+        while True:
+            flowing = self._sealed and time.monotonic() < max(self._acknowledged_at, self._opened_at) + 0.1
+            time.sleep(2 * _POLL_SECONDS if flowing else _LINGER_SECONDS / 2)
+            self._try_to_send(connect=True)
+            now, exiting = time.monotonic(), not threading.main_thread().is_alive()
+            wanted_at = max(wanted_at, self._acknowledged_at) if exiting else now
+            with self.filling:
+                if self._open or self._sealed:
+                    busy_at = now
+                    reason = self._refusal or ("the program has ended" if now > wanted_at + _EXIT_SECONDS else None)
+                    if reason:
+                        self._thread = None
+                        break
+                elif exiting or now > busy_at + _IDLE_SECONDS:
+                    self._thread = None
+                    return
+        logger.warning("%s", self._describe_unsent(reason))
