@@ -1,0 +1,25 @@
+"""Rows that carry their own number, and assertions about draws."""
+
+import numpy as np
+
+
+def numbered(start, stop=None):
+    return {"n": np.arange(start) if stop is None else np.arange(start, stop)}
+
+
+def stored(buffer, field="n"):
+    batch = buffer.at(slice(None))
+    return batch[field].tolist() if len(batch) else []
+
+
+def probabilities(buffer, draws=2000):
+    """The reported probability of each `n` that is drawn."""
+    batch = buffer.sample(draws)
+    return dict(sorted(zip(batch["n"].tolist(), batch.probabilities.tolist(), strict=True)))
+
+
+def assert_frequencies(drawn, expected):
+    expected, draws = np.asarray(expected), len(drawn)
+    error = np.abs(np.bincount(drawn, minlength=len(expected)) - draws * expected)
+    # Five binomial deviations; zero where the probability is zero.
+    assert np.all(error <= 5 * np.sqrt(draws * expected * (1 - expected)) + 1e-9)

@@ -1,0 +1,79 @@
+import threading
+
+import numpy as np
+import pytest
+
+import replaybank as rb
+from checks import stored
+from replaybank.outbox import BACKLOG_BYTES
+from servers import eventually, run_python
+
+
+def test_a_step_leaves_with_no_further_call(circular):
+    buffer = circular()
+    writer = buffer.writer()
+    for n in range(2):
+        writer.add({"n": n})
+        eventually(lambda: len(buffer) == n + 1)  # noqa: B023
+        eventually(lambda: not any(thread.name == "replaybank-writer" for thread in threading.enumerate()))
+
+
+def test_steps_keep_their_order(circular):
+    buffer = circular(100_000)
+    with buffer.writer() as writer:
+        for n in range(100_000):
+            writer.add({"n": n})
+    assert stored(buffer) == list(range(100_000))
+    with pytest.raises(rb.InvalidRequest, match="closed"):
+        writer.add({"n": 0})
+
+
+def test_a_program_that_forgets_to_close_loses_nothing(client, circular):
+    buffer = circular()
+    code = "import sys, replaybank as rb; rb.connect(sys.argv[1]).buffer(sys.argv[2]).writer().add({'n': 7})"
+    assert run_python(code, client.url, buffer.name).stderr == ""
+    assert stored(buffer) == [7]
+
+
+def test_a_paused_server_stops_the_writer_at_its_limit(serve, monkeypatch):
+    monkeypatch.setattr("replaybank.retry.WAIT_SLICE", 0.1)
+    server = serve()
+    buffer = rb.connect(server.url, timeout=1).create("a", capacity=5000)
+    writer, filler, added = buffer.writer(), np.zeros(2500, np.float32), 0
+    server.pause()
+    with pytest.raises(rb.Unavailable, match="rows for buffer 'a' are not sent"):
+        for added in range(5000):
+            writer.add({"n": added, "filler": filler})
+    assert added * filler.nbytes == pytest.approx(BACKLOG_BYTES, rel=0.05)
+    with pytest.raises((rb.Timeout, rb.Unavailable), match=f"{added} rows"):
+        writer.close(timeout=0.1)
+    server.resume()
+    writer.close()
+    assert stored(buffer) == list(range(added))
+
+
+def test_a_refusal_reaches_the_actor_and_keeps_the_rows(client):
+    writer = client.create("a", capacity=9).writer()
+    client.delete("a")
+    writer.add({"n": 1})
+    with pytest.raises(rb.NotFound, match="1 rows for buffer 'a' are not sent"):
+        writer.flush()
+    with pytest.raises(rb.NotFound):
+        writer.add({"n": 2})
+    buffer = client.create("a", capacity=9)
+    writer.add({"n": 3})
+    writer.close()
+    assert stored(buffer) == [1, 3]
+
+
+def test_chunks_fit_a_small_max_body():
+    with rb.local(max_body="20kB") as client:
+        buffer = client.create("a", capacity=500)
+        with buffer.writer() as writer:
+            for n in range(500):
+                writer.add({"n": n, "filler": np.zeros(100)})
+        assert stored(buffer) == list(range(500))
+        with pytest.raises(rb.InvalidRequest, match="max-body of 20 kB"):
+            buffer.append({"n": np.arange(50_000), "filler": np.zeros((50_000, 100))})
+        with pytest.raises(rb.InvalidRequest, match="max-body"):
+            client.create("b", capacity=1).writer().add({"x": np.zeros(5000)})
