@@ -16,7 +16,8 @@ from .protocol.errors import (
     Unavailable,
 )
 from .protocol.field import Field
-from .writer import Writer
+from .sequences import Sequences
+from .writer import VectorWriter, Writer
 
 __version__ = "0.1.0"
 
@@ -32,10 +33,12 @@ __all__ = [
     "NotFound",
     "OutOfSpace",
     "ReplayError",
+    "Sequences",
     "Timeout",
     "Unauthorized",
     "Unavailable",
     "Updated",
+    "VectorWriter",
     "Writer",
     "connect",
     "local",

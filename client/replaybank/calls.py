@@ -1,7 +1,9 @@
 """Each call of the API, built and checked once for every way of sending it."""
 
+import dataclasses
 import numbers
 import secrets
+from collections.abc import Iterable
 from typing import Any
 
 import msgpack
@@ -11,8 +13,11 @@ from .protocol.arrays import Array, as_array, checked_ids, checked_positions, ch
 from .protocol.chunk import Chunk, pack_rows
 from .protocol.errors import InvalidRequest
 from .protocol.limits import checked_name
+from .protocol.roles import Roles
 from .protocol.schema import Schema, decode_schema
+from .protocol.stream_keys import named_key
 from .retry import Call, Reply, checked_timeout
+from .sequences import Sequences
 from .transport import Sender
 
 
@@ -26,13 +31,14 @@ def _path(name: str) -> str:
     return f"/v1/buffers/{checked_name(name)}"
 
 
-def create(name: str, *, schema: Any, **settings: Any) -> Call:
+def create(name: str, *, schema: Any, sequences: Sequences | None, **settings: Any) -> Call:
+    settings["sequences"] = dataclasses.asdict(sequences) if isinstance(sequences, Sequences) else sequences
     declared = None if schema is None else Schema.declare(schema).describe()
     return Call("PUT", _path(name), {**settings, "schema": declared, "nonce": secrets.token_hex(8)})
 
 
 def find(name: str, timeout: float | None) -> Call:
-    return Call("GET", _path(name), wait=checked_timeout(timeout))
+    return Call("GET", _path(name), {"brief": True}, checked_timeout(timeout))
 
 
 def list_buffers() -> Call:
@@ -54,6 +60,7 @@ class BufferCalls:
     def learn(self, info: Reply) -> None:
         self.kind: str = info["kind"]
         self.max_body: int = info["max_body"]
+        self.roles = Roles(info["roles"])
         self.schema = None if info["schema"] is None else decode_schema(msgpack.packb(info["schema"]))
 
     def require_priorities(self) -> None:
@@ -62,10 +69,12 @@ class BufferCalls:
 
     def schema_for(self, tree: Any, *, batched: bool) -> Schema:
         """The buffer's schema if it is known. Otherwise a proposal, which the server takes or converts from."""
-        return self.schema or Schema.infer(tree, batched=batched, reward="reward")
+        return self.schema or Schema.infer(tree, batched=batched, reward=self.roles.name("reward"))
 
-    def pack(self, rows: Any, priorities: Any) -> Chunk:
+    def pack(self, rows: Any, priorities: Any, stream: str | None) -> Chunk:
         chunk = pack_rows(self.schema_for(rows, batched=True), rows)
+        if stream is not None:
+            chunk.streams[:] = named_key(stream)
         if priorities is not None:
             self.require_priorities()
             chunk.priorities[:] = spread_priorities(priorities, len(chunk))
@@ -83,8 +92,10 @@ class BufferCalls:
             self.schema = decode_schema(reply["schema"])
         return np.arange(reply["first_id"], reply["first_id"] + reply["count"], dtype=np.int64)
 
-    def sample(self, batch_size: int, timeout: float | None) -> Call:
-        message = {"batch_size": checked_count(batch_size, "batch_size")}
+    def sample(self, batch_size: int, n_step: int, gamma: float | None, timeout: float | None) -> Call:
+        message: dict[str, Any] = {"batch_size": checked_count(batch_size, "batch_size")}
+        if n_step != 1 or gamma is not None:
+            message |= {"n_step": n_step, "gamma": gamma}
         return Call("POST", f"{self._path}/sample", message, checked_timeout(timeout))
 
     def priority_update(self, ids: Any, priorities: Any) -> dict[str, Array]:
@@ -104,8 +115,11 @@ class BufferCalls:
             return Call("POST", f"{self._path}/at", {"slice": [positions.start, positions.stop, positions.step]})
         return Call("POST", f"{self._path}/at", {"positions": checked_positions(positions)})
 
-    def info(self) -> Call:
-        return Call("GET", self._path)
+    def info(self, fields: Iterable[str]) -> Call:
+        return Call("GET", self._path, {"fields": [fields] if isinstance(fields, str) else list(fields)})
+
+    def summary(self) -> Call:
+        return Call("GET", self._path, {"brief": True})
 
     def clear(self) -> Call:
         return Call("POST", f"{self._path}/clear")

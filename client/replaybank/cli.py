@@ -18,7 +18,7 @@ def _ls(client: Client, arguments: argparse.Namespace) -> tuple[Any, str]:
 
 
 def _info(client: Client, arguments: argparse.Namespace) -> tuple[Any, str]:
-    info = client.buffer(arguments.name, timeout=0).info()
+    info = client.buffer(arguments.name, timeout=0).info(arguments.field)
     return info, report.buffer_page(info)
 
 
@@ -49,7 +49,9 @@ def _parser() -> argparse.ArgumentParser:
         return subparser
 
     command("ls", _ls, "list the buffers")
-    command("info", _info, "show one buffer").add_argument("name")
+    info = command("info", _info, "show one buffer")
+    info.add_argument("name")
+    info.add_argument("--field", action="append", default=[], help="add a field's episode statistics; may be repeated")
     command("rm", _rm, "delete buffers and their rows").add_argument("names", nargs="+", metavar="name")
     return parser
 

@@ -1,12 +1,14 @@
 """The names on a server."""
 
 import os
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal, Self
 
 from . import calls
 from .address import DEFAULT_URL, Address
 from .buffer import Buffer
 from .retry import checked_timeout
+from .sequences import Sequences
 from .transport import Transport
 
 
@@ -31,6 +33,8 @@ class Client:
         eps: float = 1e-6,
         min_size: int | None = None,
         schema: Any = None,
+        roles: Mapping[str, str | Sequence[str]] | None = None,
+        sequences: Sequences | None = None,
         seed: int | None = None,
     ) -> Buffer:
         """Makes a buffer. `resume` keeps an existing one's rows and applies changed tuning; `replace` drops them."""
@@ -43,6 +47,8 @@ class Client:
             eps=eps,
             min_size=min_size,
             schema=schema,
+            roles=roles,
+            sequences=sequences,
             seed=seed,
         )
         return Buffer(self._transport, self._transport.call(call))

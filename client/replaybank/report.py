@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from .protocol.limits import format_size
 
 
@@ -51,7 +53,8 @@ def buffer_page(info: dict[str, Any]) -> str:
         ("rows", f"{info['size']:,} of {info['capacity']:,}"),
         ("memory", "{} stored, {} raw".format(*(format_size(info["bytes"][key]) for key in ("stored", "raw")))),
         *((key, info[key]) for key in ("alpha", "eps") if info["kind"] == "prioritized"),
-        *((key, info[key]) for key in ("min_size", "seed") if info[key] is not None),
+        *((key, info[key]) for key in ("min_size", "seed", "roles", "sequences") if info[key] not in (None, {})),
+        ("episodes", info["episodes"]["count"]),
         *((key, f"{count:,} ({_text(info['rates'][key])}/s)") for key, count in info["counters"].items()),
         *(
             ("waiting", f"{wait['callers']} to {wait['call']}, for up to {wait['seconds']:.0f} s: {wait['reason']}")
@@ -62,4 +65,16 @@ def buffer_page(info: dict[str, Any]) -> str:
     if info["schema"]:
         fields = [(name, field["dtype"], tuple(field["shape"])) for name, field in info["schema"].items()]
         sections.append(table([("FIELD", "DTYPE", "SHAPE"), *fields], text_columns=3))
+    if info["episodes"]["recent"]:
+        sections.append(_episode_table(info["episodes"]))
     return "\n\n".join(sections)
+
+
+def _episode_table(episodes: dict[str, Any]) -> str:
+    rows: list[Sequence[Any]] = [(f"LAST {episodes['recent']} EPISODES", "MEAN", "STD", "MIN", "MAX")]
+    for name, summary in [("return", episodes["return"]), ("length", episodes["length"]), *episodes["fields"].items()]:
+        if summary:
+            values = np.array(list(summary.values()))
+            for index in np.ndindex(values.shape[1:]):
+                rows.append((f"{name}{list(index) if index else ''}", *values[:, *index].tolist()))
+    return table(rows, text_columns=1)

@@ -64,7 +64,7 @@ class Attempts:
                 message.pop("update", None)  # The server applied it before it began to wait.
             self.silence = timeout + max(self._patience, 1.0)
         if call.method in ("GET", "DELETE"):
-            query = urlencode({name: value for name, value in message.items() if value is not None})
+            query = urlencode({name: value for name, value in message.items() if value is not None}, doseq=True)
             return call.method, f"{call.path}?{query}", []
         return call.method, call.path, wire.encode(message)
 

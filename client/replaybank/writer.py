@@ -4,14 +4,17 @@ import struct
 import time
 from typing import Any, Self
 
-from .calls import BufferCalls
+from .calls import BufferCalls, checked_count, spread_priorities
 from .forks import restart_in_children
+from .lanes import Lanes, checked_autoreset
 from .outbox import Outbox
 from .protocol.arrays import checked_priorities
-from .protocol.chunk import NO_PRIORITY, StepPacker
+from .protocol.chunk import NO_PRIORITY, StepPacker, pack_rows
 from .protocol.errors import InvalidRequest, ReplayError
 from .protocol.limits import MAX_PRIORITY, format_size
+from .protocol.roles import episode_ends
 from .protocol.schema import Schema
+from .protocol.stream_keys import CUT, RESET, random_key
 from .retry import checked_timeout
 from .transport import Transport
 
@@ -19,7 +22,10 @@ _pack_prefix = struct.Struct("<dq").pack
 
 
 class Writer:
-    """Copies each step and sends it within 100 ms. A forked or unpickled copy starts empty."""
+    """Copies each step and sends it within 100 ms. Its steps are one stream, so use a writer for each environment.
+
+    A forked or unpickled copy starts empty, with streams of its own.
+    """
 
     def __init__(self, transport: Transport, calls: BufferCalls) -> None:
         self._transport = transport
@@ -35,22 +41,35 @@ class Writer:
         self._outbox = Outbox(self._transport, self._calls)
         self._packer: StepPacker | None = None
         self._known_schema: Schema | None = None
+        self._key = self._next_key = random_key()
 
-    def add(self, step: Any, *, priority: Any = None) -> None:
-        """Takes a nested dict. Waits only while the backlog is full. If it raises, the step was not added."""
+    def add(self, step: Any, *, priority: Any = None, skip: Any = None) -> None:
+        """Takes a nested dict. Waits only while the backlog is full. A step in `skip` is left out.
+
+        If it raises, the step was not added. Like a skipped step, that cuts the stream: no n-step return or window
+        reaches over the gap.
+        """
         outbox = self._outbox
-        if self._closed:
-            raise InvalidRequest("the writer is closed")
-        if outbox.blocked:
-            outbox.make_room()
-        prefix = _pack_prefix(NO_PRIORITY if priority is None else self._checked_priority(priority), 0)
-        with outbox.filling:
-            packer = self._packer
-            if packer is None or self._known_schema is not self._calls.schema:
-                packer = self._adopt_schema(step)
-            outbox.put(packer.pack(step, prefix))
+        try:
+            if self._closed:
+                raise InvalidRequest("the writer is closed")
+            if outbox.blocked:
+                outbox.make_room()
+            with outbox.filling:
+                packer = self._packer
+                if packer is None or self._known_schema is not self._calls.schema:
+                    packer = self._adopt_schema(step)
+                self._put(packer, step, priority, skip)
+                self._packer = packer  # Only now, so that a first step that is refused does not fix the schema.
+        except BaseException:
+            self._cut()
+            raise
         if time.monotonic() >= outbox.due:
             outbox.nudge()
+
+    def reset(self) -> None:
+        """Says that the environment was reset by hand, so that an unfinished episode is not joined to the next."""
+        self._next_key |= RESET
 
     def flush(self, timeout: float | None = None) -> None:
         """Returns once every step added so far is stored. If it raises, the unsent steps are kept."""
@@ -73,23 +92,71 @@ class Writer:
                 raise
             error.add_note(str(unsent))
 
-    def _checked_priority(self, priority: Any) -> float:
-        self._calls.require_priorities()
-        if isinstance(priority, float) and 0 <= priority <= MAX_PRIORITY:
-            return priority
-        return checked_priorities(priority, 1)[0]
+    def _put(self, packer: StepPacker, step: Any, priority: Any, skip: Any) -> None:
+        if skip:
+            return self._cut()
+        if priority is None:
+            priority = NO_PRIORITY
+        else:
+            self._calls.require_priorities()
+            if not (isinstance(priority, float) and 0 <= priority <= MAX_PRIORITY):
+                priority = checked_priorities(priority, 1)[0]
+        self._outbox.put(packer.pack(step, _pack_prefix(priority, self._next_key)))
+        self._next_key = self._key
+
+    def _cut(self) -> None:
+        self._next_key |= CUT
+
+    def _propose_schema(self, step: Any) -> Schema:
+        return self._calls.schema_for(step, batched=False)
 
     def _adopt_schema(self, step: Any) -> StepPacker:
-        known = self._calls.schema
-        schema = self._calls.schema_for(step, batched=False)
+        self._packer, self._known_schema = None, self._calls.schema
+        schema = self._propose_schema(step)
         if schema.raw_bytes > self._calls.max_body * 0.7:
             raise InvalidRequest(
                 f"a step of {format_size(schema.raw_bytes)} is too large for the server's "
                 f"--max-body of {format_size(self._calls.max_body)}"
             )
-        packer = StepPacker(schema)
-        if known is None:
-            packer.pack(step, b"")  # A first step that is refused must not fix the schema.
         self._outbox.use(schema)
-        self._packer, self._known_schema = packer, known
-        return packer
+        return StepPacker(schema)
+
+
+class VectorWriter(Writer):
+    """Takes the steps of `num_envs` environments at once, along every field's first axis. Each is a stream."""
+
+    def __init__(self, transport: Transport, calls: BufferCalls, num_envs: int, autoreset: Any) -> None:
+        self._num_envs = checked_count(num_envs, "num_envs")
+        self._autoreset = checked_autoreset(autoreset)
+        super().__init__(transport, calls)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return VectorWriter, (self._transport, self._calls, self._num_envs, self._autoreset)
+
+    def _start_afresh(self) -> None:
+        super()._start_afresh()
+        self._lanes = Lanes(self._num_envs)
+
+    def reset(self, envs: Any = True) -> None:
+        """As `Writer.reset`, for all environments or for those in the mask `envs`."""
+        self._lanes.reset(self._lanes.mask(envs, "envs"))
+
+    def _put(self, packer: StepPacker, step: Any, priority: Any, skip: Any) -> None:
+        chunk = pack_rows(packer.schema, step, self._num_envs)
+        if priority is not None:
+            self._calls.require_priorities()
+            chunk.priorities[:] = spread_priorities(priority, self._num_envs)
+        skipped = None if skip is None else self._lanes.mask(skip, "skip")
+        ends = episode_ends([chunk.column(name) for name in self._flags]) if self._flags else None
+        rows = self._lanes.select(chunk.rows, skipped, ends)
+        if len(rows):
+            self._outbox.put(rows.reshape(-1).data)
+
+    def _cut(self) -> None:
+        self._lanes.cut()
+
+    def _propose_schema(self, step: Any) -> Schema:
+        schema = self._calls.schema_for(step, batched=True)
+        drops_fillers = self._autoreset == "next_step"
+        self._flags = self._calls.roles.flags(schema, "autoreset='next_step'") if drops_fillers else []
+        return schema

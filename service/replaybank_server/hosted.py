@@ -8,9 +8,11 @@ from replaybank.protocol.chunk import Chunk
 from replaybank.protocol.errors import Conflict
 from replaybank.protocol.schema import Schema
 
-from .core.buffer import Buffer, Reply
+from .core.buffer import Buffer, Wanted
 from .core.memory import Budget
+from .core.reading import Reply
 from .core.settings import Settings
+from .core.store import Store, bytes_per_row
 from .receipts import Receipts
 from .waiters import Caller, Waiters
 
@@ -29,10 +31,11 @@ class Hosted:
 
     def claim_memory(self, schema: Schema | None) -> None:
         """Takes the memory of a full buffer from the budget, so that a lack of it shows now and not in hours."""
-        size = self.buffer.settings.capacity * self.buffer.bytes_per_row(schema)
+        settings = self.buffer.settings
+        size = settings.capacity * bytes_per_row(settings, schema)
         self._budget.check(self.holder, size)
         if schema:
-            self.buffer.lay_out(schema)
+            self.buffer.store = Store(settings, schema)
         self._budget.assign(self.holder, size)
 
     def resume(self, settings: Settings, schema: Schema | None) -> None:
@@ -52,9 +55,9 @@ class Hosted:
         buffer = self.buffer
         if writer and (receipt := self._receipts.find(writer, sequence)):
             return {"first_id": buffer.base + receipt.first, "count": receipt.rows}
-        chunk = buffer.prepare(chunk)
         first = buffer.end
         if len(chunk):
+            chunk = buffer.prepare(chunk)
             if buffer.schema is None:
                 self.claim_memory(chunk.schema)
             buffer.append(chunk)
@@ -63,15 +66,9 @@ class Hosted:
             self.waiters.wake()
         return {"first_id": buffer.base + first, "count": len(chunk)}
 
-    async def sample(self, batch_size: int, limit: int, caller: Caller) -> Reply:
-        buffer = self.buffer
-
-        def obstacle() -> str | None:
-            buffer.check_reply_size(batch_size, limit)  # The schema may arrive during the wait.
-            return buffer.why_not_sample(batch_size)
-
-        await self.waiters.until_clear("sample", batch_size, obstacle, caller)
-        return buffer.sample(batch_size)
+    async def sample(self, wanted: Wanted, caller: Caller) -> Reply:
+        await self.waiters.until_clear("sample", wanted, lambda: self.buffer.why_not_sample(wanted), caller)
+        return self.buffer.sample(wanted)
 
     def update_priorities(self, ids: Array, priorities: Array) -> Reply:
         reply = self.buffer.update_priorities(ids, priorities)

@@ -24,9 +24,8 @@ class Chunk:
     def __len__(self) -> int:
         return len(self.rows)
 
-    @property
-    def records(self) -> Array:
-        return self.rows.view(self.schema.record)[:, 0]
+    def column(self, name: str) -> Array:
+        return self.rows.view(self.schema.record)[name + "."][:, 0]
 
     @property
     def priorities(self) -> Array:
@@ -51,9 +50,7 @@ class Chunk:
 
     def converted(self, schema: Schema) -> "Chunk":
         """The same rows under another schema, by the rules for any other input."""
-        records = self.records
-        values = {name: records[str(position)] for position, name in enumerate(self.schema.columns)}
-        chunk = pack_rows(schema, values)
+        chunk = pack_rows(schema, {name: self.column(name) for name in self.schema.columns})
         chunk.rows[:, :PREFIX_BYTES] = self.rows[:, :PREFIX_BYTES]
         return chunk
 
@@ -80,8 +77,8 @@ def pack_rows(schema: Schema, tree: Any, count: int | None = None) -> Chunk:
     rows = np.zeros((count, PREFIX_BYTES + schema.width), np.uint8)
     records = rows.view(schema.record)[:, 0]
     records["priority"] = NO_PRIORITY
-    for position, array in enumerate(arrays):
-        records[str(position)] = array
+    for name, array in zip(schema.columns, arrays, strict=True):
+        records[name + "."] = array
     return Chunk(schema, rows)
 
 
@@ -89,6 +86,7 @@ class StepPacker:
     """Packs one step to the same bytes as `pack_rows`, at a fraction of the cost of a NumPy call per field."""
 
     def __init__(self, schema: Schema) -> None:
+        self.schema = schema
         self._values = schema.values
         self._plan = [
             (column.dtype, column.shape, _scalar_packers(column), column) for column in schema.columns.values()

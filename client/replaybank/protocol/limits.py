@@ -16,6 +16,7 @@ MAX_BATCH_ROWS = 2**22
 MAX_REPLY_BYTES = 2**31
 MAX_JSON_REPLY_BYTES = 2**24
 MAX_WRITERS = 100_000
+MAX_STREAMS = 2**18
 # Together these keep the total mass of a full buffer finite in float64.
 MAX_PRIORITY = 1e60
 MAX_ALPHA = 4.0

@@ -113,11 +113,11 @@ class Schema:
 
     @functools.cached_property
     def record(self) -> np.dtype[Any]:
-        """An appended row as a NumPy record. Columns are named by their position."""
+        """An appended row as a NumPy record. A dot after each field's name keeps it apart from the prefix."""
         columns = self.columns.values()
         return np.dtype(
             {
-                "names": ["priority", "stream", *map(str, range(len(columns)))],
+                "names": ["priority", "stream", *(f"{name}." for name in self.columns)],
                 "formats": ["<f8", "<i8", *((column.dtype, column.shape) for column in columns)],
                 "offsets": [0, 8, *(PREFIX_BYTES + column.offset for column in columns)],
                 "itemsize": PREFIX_BYTES + self.width,

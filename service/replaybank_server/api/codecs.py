@@ -10,13 +10,14 @@ import pydantic_core
 
 from replaybank.protocol import wire
 from replaybank.protocol.arrays import as_array, cast, checked_dtype
-from replaybank.protocol.columns import read_columns
+from replaybank.protocol.columns import layout_of, read_columns
 from replaybank.protocol.errors import InvalidRequest
 from replaybank.protocol.field import checked_shape
 from replaybank.protocol.limits import MAX_JSON_REPLY_BYTES, MAX_REPLY_BYTES
 from replaybank.protocol.tree import flatten
 
 _ARRAY_KEYS = {"dtype", "shape", "data"}
+_PACKED_KEYS = {"schema", "columns", "first_only", "reward"}
 
 
 class Codec(NamedTuple):
@@ -57,9 +58,12 @@ def _spelled_out(reply: dict[str, Any]) -> dict[str, Any]:
         return reply
     rows = {}
     if reply["schema"] is not None:
-        schema, values = read_columns(reply)
-        rows = {name: values[name] for name in schema.fields}
-    return {"rows": rows} | {key: value for key, value in reply.items() if key not in ("schema", "columns")}
+        layout = layout_of(reply)
+        values = read_columns(layout, reply)
+        rows = {name: values[name] for name in layout.schema.fields}
+    if "step_ids" in reply:
+        reply = reply | {"valid": reply["step_ids"] >= 0}
+    return {"rows": rows} | {key: value for key, value in reply.items() if key not in _PACKED_KEYS}
 
 
 def _encode_msgpack(reply: dict[str, Any]) -> list[wire.Bytes]:

@@ -1,7 +1,7 @@
 """One request, from its bytes to its reply's."""
 
 from typing import Any
-from urllib.parse import parse_qsl
+from urllib.parse import parse_qs
 
 from pydantic import ValidationError
 from starlette.responses import Response
@@ -50,7 +50,8 @@ async def answer(route: Route, bank: Bank, name: str, scope: Scope, headers: Hea
     try:
         if route.method in ("GET", "DELETE"):
             await _read_body(headers, receive, bank.max_body)
-            content: Any = dict(parse_qsl(scope["query_string"].decode("latin-1")))
+            query = parse_qs(scope["query_string"].decode("latin-1"))
+            content: Any = {key: values[0] if len(values) == 1 else values for key, values in query.items()}
         else:
             content = _decode(headers, await _read_body(headers, receive, bank.max_body))
         try:

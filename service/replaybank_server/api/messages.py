@@ -8,7 +8,7 @@ from pydantic.json_schema import SkipJsonSchema
 from replaybank.protocol.arrays import DTYPES
 from replaybank.protocol.limits import MAX_BATCH_ROWS
 
-from ..core.settings import Settings
+from ..core.settings import Names, Settings
 
 _SHAPE = {"type": "array", "items": {"type": "integer", "minimum": 0}}
 _TYPED = {
@@ -77,6 +77,8 @@ class Create(Settings):
 
 class Find(Waiting):
     timeout: Seconds = Field(0.0, description="How long to wait for the buffer to exist.")
+    fields: Names = Field([], description="Small numeric fields to add to the episode statistics.")
+    brief: bool = Field(False, description="Leave the episode statistics out.")
 
 
 class Delete(Message):
@@ -86,6 +88,8 @@ class Delete(Message):
 class Append(Waiting):
     rows: Rows = None
     priorities: Numbers = None
+    stream: str | list[str] | None = Field(None, description="The stream that the rows continue, or one for each row.")
+    cut: list[bool] | None = Field(None, description="For each row, whether steps of its stream are missing before it.")
     writer: Int64 = Field(0, description="A random number, with `sequence`: a repeated append stores nothing twice.")
     sequence: Int64 = Field(0, description="Rises with each of the writer's appends.")
     packed: SkipJsonSchema[dict[str, Any] | None] = None
@@ -100,6 +104,8 @@ class Sample(Waiting):
     model_config = ConfigDict(json_schema_extra={"examples": [{"batch_size": 2, "timeout": 1}]})
 
     batch_size: int = Field(ge=1, le=MAX_BATCH_ROWS)
+    n_step: int = Field(1, ge=1, le=MAX_BATCH_ROWS)
+    gamma: float | None = Field(None, ge=0, le=1, description="Adds `discounts`. Needed when `n_step` is above 1.")
     update: PriorityUpdate | None = Field(None, description="Applied first, before any wait.")
 
 

@@ -4,15 +4,18 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
 from pydantic import BaseModel
 
 from replaybank.protocol.arrays import Array, checked_ids, checked_positions, checked_priorities
 from replaybank.protocol.chunk import Chunk, pack_rows
 from replaybank.protocol.errors import InvalidRequest
 from replaybank.protocol.schema import Schema
+from replaybank.protocol.stream_keys import CUT, named_key
 
 from ..bank import Bank
-from ..core.buffer import Buffer, Reply
+from ..core.buffer import Buffer, Wanted
+from ..core.reading import Reply
 from ..hosted import Hosted
 from ..waiters import Caller
 from . import messages
@@ -71,8 +74,10 @@ async def create(context: Context, request: messages.Create) -> Reply:
 
 @route("GET", BUFFER, messages.Find)
 async def info(context: Context, request: messages.Find) -> Reply:
-    """Gives the settings, `schema`, `size`, `bytes`, `counters`, `rates` and who is `waiting`."""
-    return _describe(context, await context.bank.wait_for(context.name, context.caller(request)))
+    """Gives the settings, `schema`, `size`, `bytes`, `counters`, `rates`, who is `waiting`, and `episodes`."""
+    hosted = await context.bank.wait_for(context.name, context.caller(request))
+    episodes = {} if request.brief else {"episodes": hosted.buffer.describe_episodes(request.fields)}
+    return _describe(context, hosted) | episodes
 
 
 @route("DELETE", BUFFER, messages.Delete)
@@ -99,10 +104,11 @@ async def append(context: Context, request: messages.Append) -> Reply:
 async def sample(context: Context, request: messages.Sample) -> Reply:
     """Waits for `min_size`, then draws. Gives `rows`, `ids`, `probabilities`, `least_probability` and `drawable`."""
     hosted = context.hosted
+    wanted = Wanted(request.batch_size, request.n_step, request.gamma, context.codec.reply_limit)
     if request.update:
-        hosted.buffer.check_reply_size(request.batch_size, context.codec.reply_limit)
+        hosted.buffer.check_sample(wanted)
         hosted.update_priorities(*_checked_update(request.update))
-    return await hosted.sample(request.batch_size, context.codec.reply_limit, context.caller(request))
+    return await hosted.sample(wanted, context.caller(request))
 
 
 @route("POST", f"{BUFFER}/priorities", messages.PriorityUpdate)
@@ -152,8 +158,14 @@ def _plain_chunk(buffer: Buffer, request: messages.Append) -> Chunk:
     if request.rows is None:
         raise InvalidRequest("an append needs 'rows'")
     values = plain_fields(request.rows)
-    schema = buffer.schema or Schema(Schema.infer(values, batched=True, reward="reward").fields, {})
+    schema = buffer.schema or Schema(Schema.infer(values, batched=True, reward=buffer.roles.name("reward")).fields, {})
     chunk = pack_rows(schema, values)
     if request.priorities is not None:
         chunk.priorities[:] = checked_priorities(plain_array(request.priorities, "priorities"), len(chunk))
+    for name, flags in (("stream", request.stream), ("cut", request.cut)):
+        if isinstance(flags, list) and (len(flags) != len(chunk) or request.stream is None):
+            raise InvalidRequest(f"'{name}' needs one entry for each of the {len(chunk)} rows, and 'cut' a 'stream'")
+    if request.stream is not None:
+        keys = named_key(request.stream) if isinstance(request.stream, str) else list(map(named_key, request.stream))
+        chunk.streams[:] = np.array(keys, np.int64) | np.array(request.cut or 0) * CUT
     return chunk

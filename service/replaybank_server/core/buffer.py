@@ -1,73 +1,66 @@
-"""One buffer: its settings, its rows and their priorities."""
+"""One buffer as callers see it: ids, checks, counters and when it may be sampled."""
 
-import functools
-from typing import Any
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from replaybank.protocol.arrays import Array, checked_priorities
 from replaybank.protocol.chunk import Chunk
-from replaybank.protocol.columns import place_columns
 from replaybank.protocol.errors import InvalidRequest, NotFound
 from replaybank.protocol.limits import MAX_BATCH_ROWS, format_size
+from replaybank.protocol.roles import Roles
 from replaybank.protocol.schema import Schema
 
-from .ring import Ring
-from .selectors import Priorities, draw_uniformly
+from .episodes import describe_episodes
+from .reading import NStep, Reply, read_rows, read_windows
 from .settings import Settings
+from .store import Store, bytes_per_row
 
-Reply = dict[str, Any]
+
+class Wanted(NamedTuple):
+    """A sample's options, and the most bytes that its reply may hold."""
+
+    batch_size: int
+    n_step: int
+    gamma: float | None
+    reply_limit: int
 
 
 class Buffer:
-    """The live rows are the numbers `[head, end)`, and a row's id is `base` plus its number.
+    """A row's id is `base` plus its number. There is no store until the schema is known.
 
-    Whatever can fail happens in the `check_` methods and `prepare`, which change nothing.
+    Whatever can fail happens in `prepare` and the `check_` and `why_not_` methods, which change nothing.
     """
 
     def __init__(self, name: str, settings: Settings, base: int) -> None:
         self.name = name
         self.settings = settings
         self.base = base
-        self.head = self.end = 0
-        self.max_priority = 1.0
+        self.roles = Roles(settings.roles)
+        self.store: Store | None = None
         self.counters = dict.fromkeys(("appended", "sampled", "evicted", "updated", "stale"), 0)
-        self.schema: Schema | None = None
         self._rng = np.random.default_rng(settings.seed)
-        self._priorities: Priorities | None = None
+        self._checked: tuple[Wanted, NStep | None] | None = None  # A learner asks for the same again and again.
 
     @property
-    def size(self) -> int:
-        return self.end - self.head
+    def schema(self) -> Schema | None:
+        return self.store.schema if self.store else None
 
     @property
-    def drawable(self) -> int:
-        return self._priorities.drawable if self._priorities else self.size
-
-    def bytes_per_row(self, schema: Schema | None) -> int:
-        prioritized = self.settings.kind == "prioritized"
-        return (schema.width if schema else 0) + prioritized * Priorities.BYTES_PER_SLOT
-
-    def lay_out(self, schema: Schema) -> None:
-        """Makes empty storage for `schema`."""
-        settings = self.settings
-        ring = Ring(settings.capacity, schema.width)
-        if settings.kind == "prioritized":
-            self._priorities = Priorities(ring.slots, settings.alpha, settings.eps)
-        self._ring, self.schema = ring, schema
+    def end(self) -> int:
+        return self.store.end if self.store else 0
 
     def retune(self, settings: Settings) -> None:
         if settings.seed != self.settings.seed:
             self._rng = np.random.default_rng(settings.seed)
         self.settings = settings
-        priorities = self._priorities
-        if priorities and (priorities.alpha, priorities.eps) != (settings.alpha, settings.eps):
-            priorities.alpha, priorities.eps = settings.alpha, settings.eps
-            priorities.refresh(self._slots(self.head, self.end))
+        if self.store:
+            self.store.retune(settings)
 
     def prepare(self, chunk: Chunk) -> Chunk:
-        """`chunk`, checked, under the buffer's schema or the one that it would give the buffer."""
-        schema = self.schema or chunk.schema.with_float_reward("reward")
+        """A chunk with rows, checked, under the buffer's schema or the one that it would give the buffer."""
+        schema = self.schema or chunk.schema.with_float_reward(self.roles.name("reward"))
         if chunk.schema.encoded != schema.encoded:
             chunk = chunk.converted(schema)
         given = chunk.priorities
@@ -75,79 +68,96 @@ class Buffer:
         if len(given):
             self.require_priorities()
             checked_priorities(given, len(given))
+        streamed = np.count_nonzero(chunk.streams)
+        if streamed != len(chunk) and (streamed or self.settings.sequences):
+            raise InvalidRequest(f"buffer '{self.name}' needs a stream for each row: use a writer or append(stream=)")
+        if streamed and self.store:
+            self.store.streams.check_room(chunk.streams, self.store.head)
         return chunk
 
     def append(self, chunk: Chunk) -> None:
-        """Stores a prepared chunk. Of one larger than the capacity, the last rows stay."""
-        count = len(chunk)
-        end = self.end + count
-        self._evict_to(end - self.settings.capacity)
-        first = max(self.head, self.end)
-        skipped = first - self.end
-        self._ring.store(first, chunk.rows[skipped:])
-        if self._priorities and count:
-            given = chunk.priorities
-            largest = np.fmax(np.fmax.accumulate(given), self.max_priority)
-            self.max_priority = largest.item(-1)
-            slots = self._slots(first, end)
-            self._priorities.values[slots] = np.fmin(given, largest)[skipped:]
-            self._priorities.open(slots)
-        self.end = end
-        self.counters["appended"] += count
+        assert self.store is not None
+        head = self.store.head
+        self.store.append(chunk)
+        self.counters["appended"] += len(chunk)
+        self.counters["evicted"] += self.store.head - head
 
     def clear(self) -> None:
-        self.head = self.end
-        self.max_priority = 1.0
-        if self.schema:
-            self.lay_out(self.schema)
+        if self.store:
+            self.store.clear()
 
-    def why_not_sample(self, batch_size: int) -> str | None:
-        needed = self.settings.min_size or min(batch_size, self.settings.capacity)
-        if self.drawable < needed:
-            return f"it has {self.drawable} of {needed} rows"
-        if self._priorities and self._priorities.tree.total == 0:
+    def check_sample(self, wanted: Wanted) -> NStep | None:
+        """Raises if no wait can make the sample possible."""
+        if self._checked is None or self._checked[0] != wanted:
+            sequences = self.settings.sequences
+            if wanted.n_step > 1 and wanted.gamma is None:
+                raise InvalidRequest(f"n_step={wanted.n_step} needs gamma, which has no default: pass gamma=0.99, say")
+            if sequences and wanted.gamma is not None:
+                raise InvalidRequest(f"buffer '{self.name}' hands out sequences, so it takes neither n_step nor gamma")
+            self._check_reply_size(wanted.batch_size * (sequences.length if sequences else 1), wanted.reply_limit)
+            if wanted.batch_size * wanted.n_step > MAX_BATCH_ROWS:
+                raise InvalidRequest(f"batch_size times n_step is over the limit of {MAX_BATCH_ROWS:,}")
+            if self.schema is None:
+                return None
+            n_step = None if wanted.gamma is None else NStep(self.schema, self.roles, wanted.n_step, wanted.gamma)
+            self._checked = wanted, n_step
+        if wanted.n_step > 1 and self.store and self.store.streams.unlinked_end > self.store.head:
+            raise InvalidRequest(
+                f"n_step needs consecutive steps, but buffer '{self.name}' holds rows without a stream: "
+                "add them with a writer or append(stream=)"
+            )
+        return self._checked[1]
+
+    def why_not_sample(self, wanted: Wanted) -> str | None:
+        self.check_sample(wanted)
+        store, settings = self.store, self.settings
+        needed = settings.min_size or min(wanted.batch_size, settings.capacity)
+        if store and store.size >= settings.capacity:
+            needed = 1  # Not every row starts a window, and a full buffer will never hold more of them.
+        if store is None or store.drawable < needed:
+            return f"it has {store.drawable if store else 0} of {needed} {'windows' if settings.sequences else 'rows'}"
+        if store.priorities and store.priorities.tree.total == 0:
             return "every row has priority 0"
         return None
 
-    def sample(self, batch_size: int) -> Reply:
-        if self._priorities:
-            draw = self._priorities.draw(self._rng, batch_size)
-        else:
-            draw = draw_uniformly(self._rng, self.head, self.size, self._ring.slots, batch_size)
-        self.counters["sampled"] += batch_size
-        reply = self._read(draw.slots)
+    def sample(self, wanted: Wanted) -> Reply:
+        store, n_step = self.store, self.check_sample(wanted)
+        assert store is not None
+        draw = store.draw(self._rng, wanted.batch_size)
+        read = read_windows if self.settings.sequences else n_step.read if n_step else read_rows
+        reply = read(store, draw.slots, self.base)
         reply["probabilities"], reply["least_probability"] = draw.probabilities, draw.least_probability
-        reply["drawable"] = self.drawable
+        reply["drawable"] = store.drawable
+        self.counters["sampled"] += wanted.batch_size
         return reply
 
     def update_priorities(self, ids: Array, priorities: Array) -> Reply:
         self.require_priorities()
-        applied = 0
-        if self._priorities:
-            applied, largest = self._priorities.update(ids, priorities, self.base, self.head, self.end)
-            self.max_priority = max(self.max_priority, largest)
+        applied = self.store.update_priorities(ids, priorities, self.base) if self.store else 0
         self.counters["updated"] += applied
         self.counters["stale"] += len(ids) - applied
         return {"applied": applied, "stale": len(ids) - applied}
 
     def get(self, ids: Array, limit: int) -> Reply:
-        gone = (ids < self.base + self.head) | (ids >= self.base + self.end)
+        first_id = self.base + (self.store.head if self.store else 0)
+        gone = (ids < first_id) | (ids >= self.base + self.end)
         if gone.any():
             raise NotFound(f"buffer '{self.name}' holds no row with id {ids[gone][0]}; it may have been evicted")
-        return self.at(ids - (self.base + self.head), limit)
+        return self.at(ids - first_id, limit)
 
     def at(self, positions: Array | slice, limit: int) -> Reply:
+        size = self.store.size if self.store else 0
         if isinstance(positions, slice):
-            chosen = range(self.size)[positions]
-            self.check_reply_size(len(chosen), limit)
+            chosen = range(size)[positions]
+            self._check_reply_size(len(chosen), limit)
             positions = np.arange(len(chosen)) * (chosen.step if len(chosen) > 1 else 1) + chosen.start
-        self.check_reply_size(len(positions), limit)
-        outside = (positions < -self.size) | (positions >= self.size)
+        self._check_reply_size(len(positions), limit)
+        outside = (positions < -size) | (positions >= size)
         if outside.any():
-            raise NotFound(f"buffer '{self.name}' has {self.size} rows, so none at position {positions[outside][0]}")
-        if self.schema is None:
+            raise NotFound(f"buffer '{self.name}' has {size} rows, so none at position {positions[outside][0]}")
+        if self.store is None:
             return {"schema": None, "ids": positions}
-        return self._read((positions % max(self.size, 1) + self.head) % self._ring.slots)
+        return read_rows(self.store, (positions % max(size, 1) + self.store.head) % self.store.slots, self.base)
 
     def require_priorities(self) -> None:
         if self.settings.kind != "prioritized":
@@ -155,50 +165,33 @@ class Buffer:
                 f"buffer '{self.name}' is {self.settings.kind}: for priorities create it as kind='prioritized'"
             )
 
-    def check_reply_size(self, rows: int, limit: int) -> None:
+    def describe(self) -> Reply:
+        store = self.store
+        size = store.size if store else 0
+        return {
+            "name": self.name,
+            **self.settings.describe(),
+            "schema": store.schema.describe() if store else None,
+            "size": size,
+            "drawable": store.drawable if store else 0,
+            "first_id": self.base + self.end - size,
+            "max_priority": (store.max_priority if store else 1.0) if self.settings.kind == "prioritized" else None,
+            "bytes": {
+                "stored": size * bytes_per_row(self.settings, self.schema),
+                "raw": size * store.schema.raw_bytes if store else 0,
+            },
+            "counters": dict(self.counters),
+        }
+
+    def describe_episodes(self, fields: Sequence[str]) -> Reply:
+        if self.store is None:
+            return {"count": 0, "recent": 0, "return": None, "length": None, "steps": 0, "fields": {}}
+        return describe_episodes(self.store, fields)
+
+    def _check_reply_size(self, rows: int, limit: int) -> None:
         size = rows * self.schema.raw_bytes if self.schema else 0
         if rows > MAX_BATCH_ROWS or size > limit:
             raise InvalidRequest(
                 f"{rows:,} rows ({format_size(size)}) are over the limit of {MAX_BATCH_ROWS:,} rows "
                 f"or {format_size(limit)} for one reply in this format"
             )
-
-    def describe(self) -> Reply:
-        return {
-            "name": self.name,
-            **self.settings.describe(),
-            "schema": self.schema.describe() if self.schema else None,
-            "size": self.size,
-            "drawable": self.drawable,
-            "first_id": self.base + self.head,
-            "max_priority": self.max_priority if self.settings.kind == "prioritized" else None,
-            "bytes": {
-                "stored": self.size * self.bytes_per_row(self.schema),
-                "raw": self.size * self.schema.raw_bytes if self.schema else 0,
-            },
-            "counters": dict(self.counters),
-        }
-
-    def _slots(self, start: int, stop: int) -> Array:
-        return np.arange(start, stop) % self._ring.slots
-
-    def _evict_to(self, head: int) -> None:
-        if head > self.head:
-            if self._priorities:
-                self._priorities.close(self._slots(self.head, min(head, self.end)))
-            self.counters["evicted"] += head - self.head
-            self.head = head
-
-    def _read(self, slots: Array) -> Reply:
-        assert self.schema is not None
-        spans, size = _spans(self.schema, len(slots))
-        columns = np.empty(size, np.uint8)
-        self._ring.gather(slots, spans, columns)
-        ids = (slots - self.head) % self._ring.slots + (self.base + self.head)
-        return {"schema": self.schema.encoded, "columns": columns, "ids": ids}
-
-
-@functools.lru_cache(maxsize=256)
-def _spans(schema: Schema, count: int) -> tuple[Array, int]:
-    placed, size = place_columns(schema, count)
-    return np.array([(column.offset, column.size, start) for column, start, _ in placed]), size

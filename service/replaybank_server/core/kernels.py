@@ -20,7 +20,7 @@ _uncompiled: deque[tuple[Any, tuple[Any, ...]]] = deque()
 i8, f8, flag = types.int64, types.float64, types.boolean
 
 
-def reads(dtype: str, axes: int = 1, layout: str = "C") -> Any:
+def reads(dtype: Any, axes: int = 1, layout: str = "C") -> Any:
     """An array argument that may be read-only, as a request's arrays are."""
     return types.Array(numba.from_dtype(np.dtype(dtype)), axes, layout, readonly=True)
 

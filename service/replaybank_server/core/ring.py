@@ -3,7 +3,7 @@
 import numpy as np
 
 from replaybank.protocol.arrays import Array
-from replaybank.protocol.schema import PREFIX_BYTES, Column
+from replaybank.protocol.schema import PREFIX_BYTES
 
 from .kernels import copy_bytes, i8, kernel, prefetch, reads, writes
 from .memory import reserve
@@ -32,19 +32,18 @@ class Ring:
         """For each span (offset in the row, size, offset in `out`) writes that column of `slots`; zeros for slot -1."""
         _gather(self.rows, slots, spans, out, self.rows.shape[1])
 
-    def view(self, column: Column) -> Array:
-        """One column over all slots."""
-        data = self.rows[:, column.offset : column.offset + column.size]
-        return data.view(column.dtype).reshape(self.slots, *column.shape)
-
 
 @kernel(reads("u1", 2), reads("i8"), reads("i8", 2), writes("u1"), i8)
 def _gather(rows: Array, slots: Array, spans: Array, out: Array, width: int) -> None:
+    if len(spans) == 0:
+        return
+    low = spans[0, 0]
+    high = min(spans[-1, 0] + spans[-1, 1], low + _PREFETCH_BYTES)
     for start in range(0, len(slots), _ROWS_AT_ONCE):
         stop = min(start + _ROWS_AT_ONCE, len(slots))
         for i in range(start, stop):
-            for line in range(0, min(width, _PREFETCH_BYTES) + 63, 64):
-                prefetch(rows, slots[i] * width + min(line, width - 1))
+            for line in range(low, high + 63, 64):
+                prefetch(rows, slots[i] * width + min(line, high - 1))
         for span in range(len(spans)):
             offset, size, column = spans[span, 0], spans[span, 1], spans[span, 2]
             for i in range(start, stop):

@@ -1,0 +1,1 @@
+"""Adapters. Each imports its framework; the rest of the client imports none."""

@@ -1,0 +1,57 @@
+"""The streams of one writer: which of a step's rows are stored, and how each follows the one before."""
+
+from typing import Any
+
+import numpy as np
+
+from .protocol.arrays import DTYPES, Array, as_array, cast
+from .protocol.errors import InvalidRequest
+from .protocol.stream_keys import CUT, FLAG_BITS, RESET, random_key
+
+_MODES = ("next_step", "same_step", "disabled")
+
+
+def checked_autoreset(autoreset: Any) -> str:
+    """One of our names, from itself or from Gymnasium's AutoresetMode."""
+    text = str(getattr(autoreset, "name", autoreset)).lower()
+    for mode in _MODES:
+        if text in (mode, mode.replace("_", "")):
+            return mode
+    raise InvalidRequest(
+        f"autoreset must be one of {', '.join(_MODES)}, not {autoreset!r}: pass env.metadata['autoreset_mode']"
+    )
+
+
+class Lanes:
+    """One stream for each environment."""
+
+    def __init__(self, count: int) -> None:
+        self._keys = random_key() ^ (np.arange(count, dtype=np.int64) << FLAG_BITS)
+        self._next_keys = self._keys.copy()
+        self._filler = np.zeros(count, bool)
+
+    def mask(self, value: Any, what: str) -> Array:
+        mask = cast(as_array(value, what), DTYPES["bool"], what)
+        if mask.shape not in ((), self._keys.shape):
+            raise InvalidRequest(f"{what} has shape {mask.shape}: give one flag for each of {len(self._keys)} envs")
+        return np.broadcast_to(mask, self._keys.shape)
+
+    def select(self, rows: Array, skip: Array | None, ends: Array | None) -> Array:
+        """The packed rows to store, with their keys. `ends` is given where a filler row follows each episode."""
+        rows.view(np.int64)[:, 1] = self._next_keys
+        dropped = self._filler if skip is None else self._filler | skip
+        if dropped.any():
+            rows = rows[~dropped]
+            self._next_keys = np.where(dropped, self._next_keys | (dropped & ~self._filler) * CUT, self._keys)
+        else:
+            self._next_keys = self._keys
+        if ends is not None:
+            self._filler = ends & ~self._filler
+        return rows
+
+    def cut(self) -> None:
+        self._next_keys = self._next_keys | CUT
+
+    def reset(self, envs: Array) -> None:
+        self._next_keys = self._next_keys | envs * RESET
+        self._filler = self._filler & ~envs

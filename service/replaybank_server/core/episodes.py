@@ -1,0 +1,50 @@
+"""Statistics of recent episodes. Appends only keep each stream's running return; the rest is worked out when asked."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from replaybank.protocol.arrays import Array
+from replaybank.protocol.errors import InvalidRequest
+
+from .store import Store
+
+_MAX_ELEMENTS = 256
+# These keep an info request at a few milliseconds.
+_MAX_STEPS = 100_000
+_MAX_VALUES = 500_000
+
+
+def describe_episodes(store: Store, asked: Sequence[str]) -> dict[str, Any]:
+    """`fields` covers the reward, the action and the fields `asked` for, over those episodes' stored steps."""
+    schema, roles, recent = store.schema, store.roles, store.streams.recent_episodes
+    small = {name: size for name, field in schema.fields.items() if (size := math.prod(field.shape)) <= _MAX_ELEMENTS}
+    for name in asked:
+        if not schema.under(name) or not small.keys() >= set(schema.under(name)):
+            raise InvalidRequest(
+                f"statistics need a numeric field of at most {_MAX_ELEMENTS} values, and '{name}' is not among "
+                + ", ".join(small)
+            )
+    wanted = (roles.name("reward"), roles.name("action"), *asked)
+    names = [name for prefix in wanted for name in schema.under(prefix) if name in small]
+    most = min(_MAX_STEPS, _MAX_VALUES // max(sum(small[name] for name in names), 1))
+    slots = store.streams.episode_slots(store.head, most)
+    return {
+        "count": store.streams.episode_count,
+        "recent": len(recent),
+        "return": _summary(recent["reward"]) if roles.name("reward") in small else None,
+        "length": _summary(recent["length"]),
+        "steps": len(slots),
+        "fields": {name: _summary(store.column(name, slots)) for name in names},
+    }
+
+
+def _summary(values: Array) -> dict[str, Any] | None:
+    """Over the first axis, so each has the shape of one value."""
+    if not len(values):
+        return None
+    values = np.ascontiguousarray(np.moveaxis(values, 0, -1), np.float64)
+    with np.errstate(all="ignore"):
+        return {name: getattr(values, name)(axis=-1).tolist() for name in ("mean", "std", "min", "max")}

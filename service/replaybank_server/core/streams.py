@@ -1,0 +1,212 @@
+"""Which row follows which. Each row links to its neighbours in its stream, so interleaved actors never mix."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from replaybank.protocol.arrays import Array
+from replaybank.protocol.errors import OutOfSpace
+from replaybank.protocol.limits import MAX_STREAMS
+from replaybank.protocol.stream_keys import CUT, FLAG_BITS, RESET
+
+from .kernels import flag, helper, i8, kernel, prefetch, reads, writes
+from .memory import reserve
+from .settings import Sequences
+
+RECENT_EPISODES = 100
+
+# Links are distances in rows, and 0 for none.
+LINK = np.dtype([("next", "i4"), ("previous", "i4"), ("ends_episode", "?"), ("starts_window", "?")], align=True)
+# `position` counts the episode's steps so far. The `waiting` rows from `oldest` to `last` still lack a whole window.
+LANE = np.dtype(
+    [("last", "i8"), ("position", "i8"), ("reward", "f8"), ("oldest", "i8"), ("waiting", "i4"), ("partial", "?")],
+    align=True,
+)
+EPISODE = np.dtype([("last", "i8"), ("length", "i8"), ("reward", "f8")])
+
+_PAD, _WITHIN, _ACROSS = range(3)
+_MODES = {"pad": _PAD, "within": _WITHIN, "across": _ACROSS}
+
+
+class Windows(NamedTuple):
+    """The slots whose windows an append completed, and for each the appended row that did it."""
+
+    slots: Array
+    completed_by: Array
+
+
+class Streams:
+    """A lane holds what is known of one stream. It outlives the stream's rows until its place is needed."""
+
+    BYTES_PER_SLOT = LINK.itemsize
+
+    def __init__(self, slots: int, sequences: Sequences | None) -> None:
+        self._rule = (sequences.length, sequences.stride, _MODES[sequences.episodes]) if sequences else (0, 1, _PAD)
+        self._lane_of: dict[int, int] = {}
+        self._lanes = np.zeros(16, LANE)
+        self._slots = slots
+        self.unlinked_end = 0  # One past the newest row that has no stream.
+        self.clear()
+
+    def clear(self) -> None:
+        self._links = reserve(self._slots, LINK)
+        self._episodes = np.zeros(RECENT_EPISODES, EPISODE)
+        self.episode_count = 0
+
+    @property
+    def recent_episodes(self) -> Array:
+        """Newest first."""
+        return np.roll(self._episodes, -self.episode_count)[::-1][: self.episode_count]
+
+    def check_room(self, keys: Array, head: int) -> None:
+        if len(self._lane_of) + len(keys) <= MAX_STREAMS:
+            return
+        new = sum(key not in self._lane_of for key in np.unique(keys >> FLAG_BITS).tolist())
+        live = np.count_nonzero(self._lanes["last"][: len(self._lane_of)] >= head) if new else 0
+        if live + new > MAX_STREAMS:
+            raise OutOfSpace(f"over the limit of {MAX_STREAMS:,} streams with rows in one buffer: reuse stream names")
+
+    def pass_over(self, first: int, end: int) -> None:
+        """Notes rows that have no stream."""
+        self.unlinked_end = end
+        if self._lane_of:
+            self._links[np.arange(max(first, end - self._slots), end) % self._slots] = 0
+
+    def link(self, keys: Array, ends: Array, rewards: Array, first: int, head: int) -> Windows:
+        """Adds the rows numbered from `first`. Those below `head` were evicted on arrival and only count."""
+        lanes, streams = self._lanes_for(keys >> FLAG_BITS, head)
+        most = min(len(keys) + streams * self._rule[0], self._slots) if self._rule[0] else 0
+        windows = np.empty((2, most), np.int64)
+        completed, self.episode_count = _link(
+            self._links, self._lanes, lanes, keys, ends, rewards, first, head, *self._rule, windows,
+            self._episodes, self.episode_count,
+        )  # fmt: skip
+        return Windows(windows[0, :completed], windows[1, :completed])
+
+    def follow(self, slots: Array, steps: int, *, across: bool = False) -> tuple[Array, Array]:
+        """From each slot the path of up to `steps` slots, padded with -1, and its length."""
+        paths, lengths = np.empty((len(slots), steps), np.int64), np.empty(len(slots), np.int64)
+        _follow(self._links, slots, across, paths, lengths)
+        return paths, lengths
+
+    def episode_slots(self, head: int, most: int) -> Array:
+        """Up to `most` slots that hold the recent episodes' steps."""
+        slots = np.empty(most, np.int64)
+        return slots[: _trace_back(self._links, self.recent_episodes.copy(), head, slots)]
+
+    def _lanes_for(self, names: Array, head: int) -> tuple[Array, int]:
+        if (names == names[0]).all():
+            distinct, which = names[:1], np.zeros(len(names), np.int64)
+        else:
+            distinct, which = np.unique(names, return_inverse=True)
+        keys = distinct.tolist()
+        if new := [key for key in keys if key not in self._lane_of]:
+            if len(self._lane_of) + len(new) > len(self._lanes):
+                self._make_room(len(new), set(keys), head)
+            first = len(self._lane_of)
+            self._lanes["last"][first : first + len(new)] = -1
+            self._lane_of.update(zip(new, range(first, first + len(new)), strict=True))
+        return np.array([self._lane_of[key] for key in keys])[which], len(keys)
+
+    def _make_room(self, count: int, needed: set[int], head: int) -> None:
+        """Grows the table. Once it is large, streams without rows are forgotten first."""
+        keys, lanes = list(self._lane_of), self._lanes[: len(self._lane_of)]
+        if len(keys) + count > MAX_STREAMS // 4:
+            kept = (lanes["last"] >= head) | np.array([key in needed for key in keys], bool)
+            keys, lanes = np.array(keys, np.int64)[kept].tolist(), lanes[kept]
+        self._lane_of = dict(zip(keys, range(len(keys)), strict=True))
+        self._lanes = np.zeros(2 * (len(keys) + count), LANE)
+        self._lanes[: len(keys)] = lanes
+
+
+@helper
+def _find_waiting(links: Array, lane: np.void, head: int) -> None:
+    """Recounts the lane's waiting rows after the oldest of them were evicted."""
+    oldest, waiting = lane["last"], 0
+    while oldest >= head:
+        lane["oldest"] = oldest
+        waiting += 1
+        back = links[oldest % len(links)]["previous"]
+        oldest = oldest - back if back else -1
+    lane["waiting"] = waiting
+
+
+@kernel(
+    writes(LINK), writes(LANE), reads("i8"), reads("i8"), reads("?"), reads("f8"), i8, i8, i8, i8, i8, writes("i8", 2),
+    writes(EPISODE), i8,
+)  # fmt: skip
+def _link(
+    links: Array, lanes: Array, lane_of: Array, keys: Array, ends: Array, rewards: Array, first: int, head: int,
+    length: int, stride: int, mode: int, windows: Array, episodes: Array, episode_count: int,
+) -> tuple[int, int]:  # fmt: skip
+    slots, completed = len(links), 0
+    for i in range(len(keys)):
+        lane, number = lanes[lane_of[i]], first + i
+        if keys[i] & CUT or (keys[i] & RESET and lane["position"] > 0):
+            lane["partial"] = (lane["partial"] or lane["position"] > 0) and not keys[i] & RESET
+            lane["last"], lane["position"], lane["reward"], lane["waiting"] = -1, 0, 0.0, 0
+        if lane["waiting"] and lane["oldest"] < head:
+            _find_waiting(links, lane, head)
+
+        if number >= head:
+            distance = number - lane["last"] if lane["last"] >= head else 0
+            link = links[number % slots]
+            link["next"], link["previous"] = 0, distance
+            link["ends_episode"], link["starts_window"] = ends[i], lane["position"] % stride == 0
+            if distance:
+                links[lane["last"] % slots]["next"] = distance
+            if length:
+                if lane["waiting"] == 0:
+                    lane["oldest"] = number
+                lane["waiting"] += 1
+                while lane["waiting"] == length or (lane["waiting"] and ends[i] and mode == _PAD):
+                    slot = lane["oldest"] % slots
+                    if links[slot]["starts_window"]:
+                        windows[0, completed], windows[1, completed] = slot, i
+                        completed += 1
+                    lane["oldest"] += links[slot]["next"]
+                    lane["waiting"] -= 1
+
+        lane["last"] = number
+        lane["position"] += 1
+        lane["reward"] += rewards[i]
+        if ends[i]:
+            if not lane["partial"]:
+                episode = episodes[episode_count % len(episodes)]
+                episode["last"], episode["length"], episode["reward"] = number, lane["position"], lane["reward"]
+                episode_count += 1
+            lane["position"], lane["reward"], lane["partial"] = 0, 0.0, False
+            if mode == _WITHIN:
+                lane["waiting"] = 0
+    return completed, episode_count
+
+
+@kernel(reads(LINK), reads("i8"), flag, writes("i8", 2), writes("i8"))
+def _follow(links: Array, slots: Array, across: bool, paths: Array, lengths: Array) -> None:
+    for i in range(len(slots)):
+        paths[i, 0], lengths[i] = slots[i], 1
+        prefetch(links, slots[i] * links.itemsize)
+    # Step by step over the whole batch, so that the cache misses of different paths overlap.
+    for step in range(1, paths.shape[1]):
+        for i in range(len(slots)):
+            slot, paths[i, step] = paths[i, step - 1], -1
+            if slot >= 0 and links[slot]["next"] and (across or not links[slot]["ends_episode"]):
+                slot += links[slot]["next"]
+                paths[i, step] = slot = slot - len(links) if slot >= len(links) else slot
+                lengths[i] += 1
+                prefetch(links, slot * links.itemsize)
+
+
+@kernel(reads(LINK), reads(EPISODE), i8, writes("i8"))
+def _trace_back(links: Array, episodes: Array, head: int, slots: Array) -> int:
+    count = 0
+    for i in range(len(episodes)):
+        number = episodes[i]["last"]
+        for _ in range(episodes[i]["length"]):
+            if number < head or count == len(slots):
+                break
+            slots[count] = number % len(links)
+            back = links[slots[count]]["previous"]
+            number = number - back if back else -1
+            count += 1
+    return count
