@@ -13,7 +13,8 @@ from replaybank.protocol.roles import Roles
 from replaybank.protocol.schema import Schema
 
 from .episodes import describe_episodes
-from .reading import NStep, Reply, read_rows, read_windows
+from .n_step import NStep
+from .reading import Reply, read_rows, read_windows
 from .settings import Settings
 from .store import Store, bytes_per_row
 

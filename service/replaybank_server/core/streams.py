@@ -49,7 +49,7 @@ class Streams:
         self.clear()
 
     def clear(self) -> None:
-        self._links = reserve(self._slots, LINK)
+        self.links = reserve(self._slots, LINK)
         self._episodes = np.zeros(RECENT_EPISODES, EPISODE)
         self.episode_count = 0
 
@@ -70,7 +70,7 @@ class Streams:
         """Notes rows that have no stream."""
         self.unlinked_end = end
         if self._lane_of:
-            self._links[np.arange(max(first, end - self._slots), end) % self._slots] = 0
+            self.links[np.arange(max(first, end - self._slots), end) % self._slots] = 0
 
     def link(self, keys: Array, ends: Array, rewards: Array, first: int, head: int) -> Windows:
         """Adds the rows numbered from `first`. Those below `head` were evicted on arrival and only count."""
@@ -78,21 +78,21 @@ class Streams:
         most = min(len(keys) + streams * self._rule[0], self._slots) if self._rule[0] else 0
         windows = np.empty((2, most), np.int64)
         completed, self.episode_count = _link(
-            self._links, self._lanes, lanes, keys, ends, rewards, first, head, *self._rule, windows,
+            self.links, self._lanes, lanes, keys, ends, rewards, first, head, *self._rule, windows,
             self._episodes, self.episode_count,
         )  # fmt: skip
         return Windows(windows[0, :completed], windows[1, :completed])
 
-    def follow(self, slots: Array, steps: int, *, across: bool = False) -> tuple[Array, Array]:
-        """From each slot the path of up to `steps` slots, padded with -1, and its length."""
-        paths, lengths = np.empty((len(slots), steps), np.int64), np.empty(len(slots), np.int64)
-        _follow(self._links, slots, across, paths, lengths)
-        return paths, lengths
+    def follow(self, slots: Array, steps: int, *, across: bool) -> Array:
+        """From each slot the path of up to `steps` slots, padded with -1."""
+        paths = np.empty((len(slots), steps), np.int64)
+        _follow(self.links, slots, across, paths)
+        return paths
 
     def episode_slots(self, head: int, most: int) -> Array:
         """Up to `most` slots that hold the recent episodes' steps."""
         slots = np.empty(most, np.int64)
-        return slots[: _trace_back(self._links, self.recent_episodes.copy(), head, slots)]
+        return slots[: _trace_back(self.links, self.recent_episodes.copy(), head, slots)]
 
     def _lanes_for(self, names: Array, head: int) -> tuple[Array, int]:
         if (names == names[0]).all():
@@ -181,10 +181,10 @@ def _link(
     return completed, episode_count
 
 
-@kernel(reads(LINK), reads("i8"), flag, writes("i8", 2), writes("i8"))
-def _follow(links: Array, slots: Array, across: bool, paths: Array, lengths: Array) -> None:
+@kernel(reads(LINK), reads("i8"), flag, writes("i8", 2))
+def _follow(links: Array, slots: Array, across: bool, paths: Array) -> None:
     for i in range(len(slots)):
-        paths[i, 0], lengths[i] = slots[i], 1
+        paths[i, 0] = slots[i]
         prefetch(links, slots[i] * links.itemsize)
     # Step by step over the whole batch, so that the cache misses of different paths overlap.
     for step in range(1, paths.shape[1]):
@@ -193,7 +193,6 @@ def _follow(links: Array, slots: Array, across: bool, paths: Array, lengths: Arr
             if slot >= 0 and links[slot]["next"] and (across or not links[slot]["ends_episode"]):
                 slot += links[slot]["next"]
                 paths[i, step] = slot = slot - len(links) if slot >= len(links) else slot
-                lengths[i] += 1
                 prefetch(links, slot * links.itemsize)
 
 
