@@ -23,3 +23,12 @@ def assert_frequencies(drawn, expected):
     error = np.abs(np.bincount(drawn, minlength=len(expected)) - draws * expected)
     # Five binomial deviations; zero where the probability is zero.
     assert np.all(error <= 5 * np.sqrt(draws * expected * (1 - expected)) + 1e-9)
+
+
+def film(count, shape, seed=0):
+    """Distinct frames like a game's: a fixed background, and a few pixels that change."""
+    rng = np.random.default_rng(seed)
+    size = int(np.prod(shape))
+    frames = np.tile(rng.integers(256, size=size // 8 + 1, dtype=np.uint8).repeat(8)[:size], (count, 1))
+    frames[np.arange(count)[:, None], rng.integers(size, size=(count, 6))] ^= 0x55
+    return frames.reshape(count, *shape)

@@ -5,7 +5,7 @@ import pytest
 
 import replaybank as rb
 from replaybank.protocol.arrays import DTYPES
-from replaybank.protocol.chunk import StepPacker, pack_rows
+from replaybank.protocol.packer import Packer
 from replaybank.protocol.schema import Schema
 
 
@@ -80,8 +80,8 @@ def test_the_step_packer_agrees_with_pack_rows(dtype):
     values = [0, 1, 2, -1, 255, 256, 2**24 + 1, 2**63 - 1, 2**63, 2**70, True, 0.5, 0.1, 1e10, 1e300, np.inf, "1", None]
     values += [np.float32(0.1), np.float64(1e300), np.float16(3), np.True_, np.int64(-5), np.int32(300), np.uint8(7)]
     for value in values:
-        fast = outcome(lambda: StepPacker(schema).pack({"x": value}, b""))  # noqa: B023
-        assert fast == outcome(lambda: pack_rows(schema, {"x": [value]}).rows[0, 16:].tobytes()), value  # noqa: B023
+        fast = outcome(lambda: Packer(schema).pack_step({"x": value}, b""))  # noqa: B023
+        assert fast == outcome(lambda: Packer(schema).pack_rows({"x": [value]})[0, 16:].tobytes()), value  # noqa: B023
 
 
 @pytest.mark.parametrize(

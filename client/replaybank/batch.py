@@ -59,6 +59,11 @@ class Batch:
     def __len__(self) -> int:
         return len(self.ids)
 
+    @property
+    def nbytes(self) -> int:
+        """The size of the fields whose shape is fixed."""
+        return sum([getattr(value, "nbytes", 0) for value in self._fields.values()])
+
     def __repr__(self) -> str:
         return f"<Batch of {len(self)} rows: {', '.join(self._fields)}>"
 

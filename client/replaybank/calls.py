@@ -3,6 +3,7 @@
 import dataclasses
 import numbers
 import secrets
+from collections import deque
 from collections.abc import Iterable
 from typing import Any
 
@@ -10,9 +11,10 @@ import msgpack
 import numpy as np
 
 from .protocol.arrays import Array, as_array, checked_ids, checked_positions, checked_priorities
-from .protocol.chunk import Chunk, pack_rows
+from .protocol.chunk import Chunk
 from .protocol.errors import InvalidRequest
 from .protocol.limits import checked_name
+from .protocol.packer import Packer
 from .protocol.roles import Roles
 from .protocol.schema import Schema, decode_schema
 from .protocol.stream_keys import named_key
@@ -55,7 +57,11 @@ class BufferCalls:
     def __init__(self, info: Reply) -> None:
         self.name: str = info["name"]
         self._path = _path(self.name)
+        self._packers: deque[Packer] = deque()
         self.learn(info)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_packers": deque()}
 
     def learn(self, info: Reply) -> None:
         self.kind: str = info["kind"]
@@ -72,12 +78,23 @@ class BufferCalls:
         return self.schema or Schema.infer(tree, batched=batched, reward=self.roles.name("reward"))
 
     def pack(self, rows: Any, priorities: Any, stream: str | None) -> Chunk:
-        chunk = pack_rows(self.schema_for(rows, batched=True), rows)
+        chunk = self._pack(self.schema_for(rows, batched=True), rows)
         if stream is not None:
             chunk.streams[:] = named_key(stream)
         if priorities is not None:
             self.require_priorities()
             chunk.priorities[:] = spread_priorities(priorities, len(chunk))
+        return chunk
+
+    def _pack(self, schema: Schema, rows: Any) -> Chunk:
+        try:
+            packer = self._packers.pop()
+        except IndexError:
+            packer = Packer(schema)
+        if packer.schema.encoded != schema.encoded:
+            packer = Packer(schema)
+        chunk = packer.pack_chunk(rows)
+        self._packers.append(packer)
         return chunk
 
     def append(self, chunk: Chunk, sender: Sender, timeout: float | None) -> Call:

@@ -35,6 +35,7 @@ class Client:
         schema: Any = None,
         roles: Mapping[str, str | Sequence[str]] | None = None,
         sequences: Sequences | None = None,
+        max_bytes: int | str | None = None,
         seed: int | None = None,
     ) -> Buffer:
         """Makes a buffer. `resume` keeps an existing one's rows and applies changed tuning; `replace` drops them."""
@@ -49,6 +50,7 @@ class Client:
             schema=schema,
             roles=roles,
             sequences=sequences,
+            max_bytes=max_bytes,
             seed=seed,
         )
         return Buffer(self._transport, self._transport.call(call))

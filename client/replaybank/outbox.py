@@ -11,7 +11,7 @@ import numpy as np
 from .calls import BufferCalls
 from .protocol.chunk import Chunk
 from .protocol.errors import ReplayError, Timeout, Unavailable
-from .protocol.schema import Schema
+from .protocol.packer import Packer
 from .transport import Exchange, Sender, Transport
 
 logger = logging.getLogger("replaybank")
@@ -38,7 +38,8 @@ class Outbox:
         self._sender = Sender()
         self._chunk_bytes = min(_CHUNK_BYTES, calls.max_body // 4)
         self.filling = threading.Lock()  # Guards the chunks.
-        self._schema: Schema | None = None
+        self._packer: Packer | None = None
+        self._has_blocks = False
         self._open: list[bytes | memoryview] = []
         self._open_bytes = 0
         self._opened_at = 0.0
@@ -53,10 +54,10 @@ class Outbox:
         self.due = 0.0  # When `nudge` next has work.
         self.blocked = False  # Whether `make_room` must come before the next `put`.
 
-    def use(self, schema: Schema) -> None:
-        """Sets the schema of the rows to come. Call with `filling` held."""
+    def use(self, packer: Packer) -> None:
+        """Sets the packer of the rows to come. Call with `filling` held."""
         self._seal()
-        self._schema = schema
+        self._packer, self._has_blocks = packer, bool(packer.schema.groups)
 
     def put(self, rows: bytes | memoryview) -> None:
         """Takes packed rows. Call with `filling` held."""
@@ -65,7 +66,7 @@ class Outbox:
             self._keep_serving()
         self._open_bytes += len(rows)
         self._open.append(rows)
-        if self._open_bytes >= self._chunk_bytes:
+        if self._open_bytes + (self._has_blocks and self._packer.block_bytes) >= self._chunk_bytes:  # type: ignore[union-attr]
             self._seal()
 
     def nudge(self) -> None:
@@ -84,14 +85,16 @@ class Outbox:
         self._drain(0, timeout)
 
     def _seal(self) -> None:
-        if self._open and self._schema:
-            rows = np.frombuffer(b"".join(self._open), np.uint8).reshape(-1, self._schema.record.itemsize)
-            chunk = Chunk(self._schema, rows)
+        if self._open and self._packer:
+            rows = np.frombuffer(b"".join(self._open), np.uint8).reshape(-1, self._packer.schema.record.itemsize)
+            chunk = self._packer.chunk(rows)
+            size = chunk.nbytes
             # No call comes between these lines, so neither can a Ctrl-C.
             self._open, self._open_bytes, self.due = [], 0, 0.0
-            self._sealed_bytes += rows.nbytes
+            self._sealed_bytes += size
             self.blocked |= self._sealed_bytes >= BACKLOG_BYTES
             self._sealed.append(chunk)
+            self._packer.clear()
 
     def _drain(self, keep_bytes: int, timeout: float) -> None:
         deadline = time.monotonic() + timeout
@@ -140,8 +143,8 @@ class Outbox:
             self._calls.appended(reply)
             self._acknowledged_at, timeout = time.monotonic(), 0.0
             with self.filling:
+                self._sealed_bytes -= self._sealed[0].nbytes
                 self._exchange = None
-                self._sealed_bytes -= self._sealed[0].rows.nbytes
                 self._sealed.popleft()
 
     def _begin(self) -> Exchange | None:

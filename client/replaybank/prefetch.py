@@ -2,9 +2,11 @@
 
 import dataclasses
 import logging
+import queue
 import threading
 import weakref
 from collections import deque
+from collections.abc import Callable
 from typing import Any, Self
 
 import numpy as np
@@ -20,6 +22,10 @@ from .transport import Exchange, Transport
 logger = logging.getLogger("replaybank")
 
 _GOODBYE_SECONDS = 2.0
+# A smaller batch waits in the socket's buffer and is decoded faster than a thread could hand it over.
+_THREAD_BYTES = 2**22
+_RECEIVERS = 2
+_POLL_SECONDS = 0.1
 
 
 class Batches:
@@ -46,6 +52,53 @@ class Batches:
         self.close()
 
 
+class _Ahead:
+    """One batch that was asked for. A large one is received and decoded by a thread, during the learner's step."""
+
+    def __init__(self, exchange: Exchange, update: Callable[[Array, Any], None]) -> None:
+        self.call = exchange.call
+        self._exchange = exchange
+        self._update = update
+        self._outcome: queue.SimpleQueue[Batch | Exception] | None = None
+        self._abandoned = False
+
+    def start(self, jobs: "queue.SimpleQueue[_Ahead | None] | None") -> None:
+        self._exchange.start()
+        if jobs:
+            self._outcome = queue.SimpleQueue()
+            jobs.put(self)
+
+    def batch(self) -> Batch:
+        if self._outcome is None:
+            return Batch(self._exchange.finish(), self._update)
+        outcome = self._outcome.get()
+        if isinstance(outcome, Exception):
+            raise outcome
+        return outcome
+
+    def abandon(self) -> None:
+        self._abandoned = True
+        if self._outcome is None:
+            self._exchange.abandon()
+
+    def receive(self) -> None:
+        assert self._outcome is not None
+        try:
+            while not self._abandoned:
+                if (reply := self._exchange.poll(_POLL_SECONDS, connect=True)) is not None:
+                    return self._outcome.put(Batch(reply, self._update))
+            self._exchange.abandon()
+        except Exception as error:
+            self._outcome.put(error)
+
+
+def _receive(jobs: "queue.SimpleQueue[_Ahead | None]") -> None:
+    while job := jobs.get():
+        job.receive()
+        del job  # Or it would keep its batch until the next one is asked for.
+    jobs.put(None)
+
+
 class _Pipeline:
     def __init__(self, transport: Transport, calls: BufferCalls, call: Call, prefetch: int) -> None:
         self._transport = transport
@@ -53,7 +106,7 @@ class _Pipeline:
         self._call = call
         self._prefetch = prefetch
         self._closed = False
-        self._in_flight: deque[Exchange] = deque()
+        self._in_flight: deque[_Ahead] = deque()
         self._start_afresh()
         restart_in_children(self)
 
@@ -61,6 +114,7 @@ class _Pipeline:
         self._recall()
         self._updates: deque[dict[str, Array]] = deque()
         self._lock = threading.Lock()
+        self._jobs: queue.SimpleQueue[_Ahead | None] | None = None
 
     def next(self) -> Batch:
         with self._lock:
@@ -68,18 +122,22 @@ class _Pipeline:
                 raise StopIteration
             try:
                 self._request(max(self._prefetch, 1))
-                reply = self._in_flight[0].finish()
+                batch = self._in_flight[0].batch()
                 self._in_flight.popleft()
+                if self._jobs is None and self._prefetch and batch.nbytes >= _THREAD_BYTES:
+                    self._start_receivers()
                 self._request(self._prefetch)
             except BaseException:
                 self._updates.extendleft(reversed(self._recall()))
                 raise
-        return Batch(reply, self._update)
+        return batch
 
     def close(self, patience: float | None = None) -> None:
         with self._lock:
             self._closed = True
             self._updates.extendleft(reversed(self._recall()))
+            if self._jobs:
+                self._jobs.put(None)
         self._send_updates(patience)
 
     def close_quietly(self) -> None:
@@ -98,15 +156,20 @@ class _Pipeline:
             call = self._call
             if self._updates:
                 call = dataclasses.replace(call, message={**call.message, "update": self._take_updates()})
-            self._in_flight.append(Exchange(self._transport, call))
-            self._in_flight[-1].start()
+            self._in_flight.append(_Ahead(Exchange(self._transport, call), self._update))
+            self._in_flight[-1].start(self._jobs)
+
+    def _start_receivers(self) -> None:
+        self._jobs = queue.SimpleQueue()
+        for _ in range(min(self._prefetch, _RECEIVERS)):
+            threading.Thread(target=_receive, args=(self._jobs,), name="replaybank-prefetch", daemon=True).start()
 
     def _recall(self) -> list[dict[str, Array]]:
         """Abandons the requests in flight and returns their updates, which the server may not have seen."""
-        exchanges, self._in_flight = self._in_flight, deque()
-        for exchange in exchanges:
-            exchange.abandon()
-        return [exchange.call.message["update"] for exchange in exchanges if "update" in exchange.call.message]
+        recalled, self._in_flight = self._in_flight, deque()
+        for ahead in recalled:
+            ahead.abandon()
+        return [ahead.call.message["update"] for ahead in recalled if "update" in ahead.call.message]
 
     def _take_updates(self) -> dict[str, Array]:
         updates = [self._updates.popleft() for _ in range(len(self._updates))]

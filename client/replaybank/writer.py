@@ -9,9 +9,10 @@ from .forks import restart_in_children
 from .lanes import Lanes, checked_autoreset
 from .outbox import Outbox
 from .protocol.arrays import checked_priorities
-from .protocol.chunk import NO_PRIORITY, StepPacker, pack_rows
+from .protocol.chunk import NO_PRIORITY, Chunk
 from .protocol.errors import InvalidRequest, ReplayError
 from .protocol.limits import MAX_PRIORITY, format_size
+from .protocol.packer import Packer
 from .protocol.roles import episode_ends
 from .protocol.schema import Schema
 from .protocol.stream_keys import CUT, RESET, random_key
@@ -39,7 +40,7 @@ class Writer:
 
     def _start_afresh(self) -> None:
         self._outbox = Outbox(self._transport, self._calls)
-        self._packer: StepPacker | None = None
+        self._packer: Packer | None = None
         self._known_schema: Schema | None = None
         self._key = self._next_key = random_key()
 
@@ -92,7 +93,7 @@ class Writer:
                 raise
             error.add_note(str(unsent))
 
-    def _put(self, packer: StepPacker, step: Any, priority: Any, skip: Any) -> None:
+    def _put(self, packer: Packer, step: Any, priority: Any, skip: Any) -> None:
         if skip:
             return self._cut()
         if priority is None:
@@ -101,7 +102,7 @@ class Writer:
             self._calls.require_priorities()
             if not (isinstance(priority, float) and 0 <= priority <= MAX_PRIORITY):
                 priority = checked_priorities(priority, 1)[0]
-        self._outbox.put(packer.pack(step, _pack_prefix(priority, self._next_key)))
+        self._outbox.put(packer.pack_step(step, _pack_prefix(priority, self._next_key)))
         self._next_key = self._key
 
     def _cut(self) -> None:
@@ -110,7 +111,7 @@ class Writer:
     def _propose_schema(self, step: Any) -> Schema:
         return self._calls.schema_for(step, batched=False)
 
-    def _adopt_schema(self, step: Any) -> StepPacker:
+    def _adopt_schema(self, step: Any) -> Packer:
         self._packer, self._known_schema = None, self._calls.schema
         schema = self._propose_schema(step)
         if schema.raw_bytes > self._calls.max_body * 0.7:
@@ -118,8 +119,9 @@ class Writer:
                 f"a step of {format_size(schema.raw_bytes)} is too large for the server's "
                 f"--max-body of {format_size(self._calls.max_body)}"
             )
-        self._outbox.use(schema)
-        return StepPacker(schema)
+        packer = Packer(schema)
+        self._outbox.use(packer)
+        return packer
 
 
 class VectorWriter(Writer):
@@ -141,8 +143,8 @@ class VectorWriter(Writer):
         """As `Writer.reset`, for all environments or for those in the mask `envs`."""
         self._lanes.reset(self._lanes.mask(envs, "envs"))
 
-    def _put(self, packer: StepPacker, step: Any, priority: Any, skip: Any) -> None:
-        chunk = pack_rows(packer.schema, step, self._num_envs)
+    def _put(self, packer: Packer, step: Any, priority: Any, skip: Any) -> None:
+        chunk = Chunk(packer.schema, packer.pack_rows(step, self._num_envs))
         if priority is not None:
             self._calls.require_priorities()
             chunk.priorities[:] = spread_priorities(priority, self._num_envs)

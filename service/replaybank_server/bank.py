@@ -40,7 +40,7 @@ class Bank:
         if not old and len(self.hosted) >= MAX_BUFFERS:
             raise OutOfSpace(f"the server is at its limit of {MAX_BUFFERS} buffers")
         hosted = Hosted(Buffer(name, settings, secrets.randbits(_ID_BITS)), self.budget, nonce)
-        hosted.claim_memory(schema)
+        hosted.lay_out(schema)
         self.hosted[name] = hosted
         if old:
             old.waiters.dismiss(Unavailable(f"buffer '{name}' was replaced: ask again"))

@@ -45,6 +45,8 @@ def parse_config() -> Config:
                 raise argparse.ArgumentTypeError(str(error)) from None
 
         preset = os.environ.get(f"REPLAYBANK_{name.upper().replace('-', '_')}") or default
+        if name == "port" and "://" in str(preset):  # Kubernetes sets this to a URL for a Service of our name.
+            preset = default
         parser.add_argument(f"--{name}", type=convert, default=preset, help=summary + f" [{default}]" * bool(default))
 
     flag("host", str, "127.0.0.1", "the address to listen on; any but loopback needs a token")

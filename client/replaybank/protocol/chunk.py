@@ -1,31 +1,46 @@
 """Rows on their way to the server, packed one after another."""
 
-import struct
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from .arrays import Array, as_array
+from .arrays import Array
+from .columns import frames_at, values_at
 from .errors import InvalidRequest
-from .schema import PREFIX_BYTES, Column, Schema, decode_schema
+from .schema import PREFIX_BYTES, Group, Schema, decode_schema
+from .sheet import Sheet
 
 NO_PRIORITY = float("nan")
 
 
 @dataclass(slots=True)
 class Chunk:
-    """The rows of one append: uint8, one `schema.record` each. It needs no other message to be understood."""
+    """The rows of one append. It needs no other message to be understood.
+
+    `rows` is uint8, one `schema.record` each. Frames and values of variable length are there as numbers, which count
+    from 1 into the sheet of their group.
+    """
 
     schema: Schema
     rows: Array
+    sheets: tuple[Sheet, ...] = ()
 
     def __len__(self) -> int:
         return len(self.rows)
 
-    def column(self, name: str) -> Array:
-        return self.rows.view(self.schema.record)[name + "."][:, 0]
+    @property
+    def nbytes(self) -> int:
+        return self.rows.nbytes + sum(sheet.entries.nbytes + sheet.data.nbytes for sheet in self.sheets)
+
+    @property
+    def raw_bytes(self) -> int:
+        """The size once unpacked."""
+        size = len(self) * self.schema.raw_bytes
+        for group, sheet in zip(self.schema.groups, self.sheets, strict=True):
+            if not group.frame_bytes:
+                size += int(np.diff(sheet.starts(), prepend=0)[self.references(group)].sum())
+        return size
 
     @property
     def priorities(self) -> Array:
@@ -35,92 +50,43 @@ class Chunk:
     def streams(self) -> Array:
         return self.rows.view(np.int64)[:, 1]
 
+    def column(self, name: str) -> Array:
+        return self.rows.view(self.schema.record)[name + "."][:, 0]
+
+    def references(self, group: Group) -> Array:
+        return self.rows[:, PREFIX_BYTES:].view(np.int32)[:, group.start : group.stop]
+
     def to_message(self) -> dict[str, Any]:
-        return {"schema": self.schema.encoded, "rows": self.rows}
+        message: dict[str, Any] = {"schema": self.schema.encoded, "rows": self.rows}
+        if self.sheets:
+            message["sheets"] = [sheet.to_message() for sheet in self.sheets]
+        return message
 
     @classmethod
     def from_message(cls, message: dict[str, Any]) -> "Chunk":
-        encoded, rows = message.get("schema"), message.get("rows")
-        if type(encoded) is not bytes or type(rows) is not np.ndarray:
+        """Checks the form. The sheets' content is left to the server."""
+        encoded, rows, sheets = message.get("schema"), message.get("rows"), message.get("sheets", [])
+        if type(encoded) is not bytes or type(rows) is not np.ndarray or type(sheets) is not list:
             raise InvalidRequest("a packed chunk needs 'schema' and 'rows'")
         schema = decode_schema(encoded)
         if rows.dtype != np.uint8 or rows.shape[1:] != (PREFIX_BYTES + schema.width,):
             raise InvalidRequest("the packed rows do not match their schema")
-        return cls(schema, rows)
+        if len(sheets) != len(schema.groups):
+            raise InvalidRequest("the packed sheets do not match their schema")
+        return cls(schema, rows, tuple(map(Sheet.from_message, sheets)))
 
-    def converted(self, schema: Schema) -> "Chunk":
-        """The same rows under another schema, by the rules for any other input."""
-        chunk = pack_rows(schema, {name: self.column(name) for name in self.schema.columns})
-        chunk.rows[:, :PREFIX_BYTES] = self.rows[:, :PREFIX_BYTES]
-        return chunk
-
-
-def count_rows(value: Any, name: str) -> int:
-    if isinstance(value, list | tuple):
-        return len(value)
-    shape = as_array(value, f"field '{name}'").shape
-    if not shape:
-        raise InvalidRequest(f"field '{name}' has no leading axis of rows; for single steps use buffer.writer()")
-    return shape[0]
-
-
-def pack_rows(schema: Schema, tree: Any, count: int | None = None) -> Chunk:
-    """A checked copy of rows that share a leading axis, with no priority and no stream."""
-    values = schema.values(tree)
-    if count is None:
-        count = count_rows(values[0], next(iter(schema.columns)))
-    leading = (count,)
-    arrays = [
-        column.field.conform(value, leading, column.name) if count or count_rows(value, column.name) else 0
-        for column, value in zip(schema.columns.values(), values, strict=True)
-    ]
-    rows = np.zeros((count, PREFIX_BYTES + schema.width), np.uint8)
-    records = rows.view(schema.record)[:, 0]
-    records["priority"] = NO_PRIORITY
-    for name, array in zip(schema.columns, arrays, strict=True):
-        records[name + "."] = array
-    return Chunk(schema, rows)
-
-
-class StepPacker:
-    """Packs one step to the same bytes as `pack_rows`, at a fraction of the cost of a NumPy call per field."""
-
-    def __init__(self, schema: Schema) -> None:
-        self.schema = schema
-        self._values = schema.values
-        self._plan = [
-            (column.dtype, column.shape, _scalar_packers(column), column) for column in schema.columns.values()
-        ]
-        self._padding = bytes(schema.width - schema.used_bytes)
-
-    def pack(self, step: Any, prefix: bytes) -> bytes:
-        parts = [prefix]
-        for value, (dtype, shape, packers, column) in zip(self._values(step), self._plan):  # noqa: B905
-            kind = type(value)
-            if kind is np.ndarray:
-                if value.dtype == dtype and value.shape == shape:
-                    parts.append(value.tobytes())
-                    continue
-            elif kind in packers:
-                try:
-                    parts.append(packers[kind](value))
-                    continue
-                except (struct.error, OverflowError):
-                    pass  # `conform` explains it.
-            parts.append(column.field.conform(value, (), column.name).tobytes())
-        parts.append(self._padding)
-        return b"".join(parts)
-
-
-def _scalar_packers(column: Column) -> dict[type, Callable[[Any], bytes]]:
-    """The scalar types that `struct` converts by the same rules as `cast`."""
-    if column.shape:
-        return {}
-    dtype = column.dtype
-    pack = struct.Struct("<" + {"int64": "q", "uint64": "Q"}.get(dtype.name, dtype.char)).pack
-    kinds: dict[str, list[type]] = {
-        "b": [bool, np.bool_],
-        "f": [bool, float, np.float16, np.float32, np.float64],
-        "i": [bool, int, np.int32, np.int64, dtype.type],
-    }
-    return dict.fromkeys(kinds[dtype.kind.replace("u", "i")], pack)
+    def unpack(self) -> dict[str, Any]:
+        """The values by field name."""
+        values: dict[str, Any] = {name: self.column(name) for name in self.schema.columns}
+        for group, sheet in zip(self.schema.groups, self.sheets, strict=True):
+            starts = sheet.starts()
+            if group.frame_bytes:
+                frames = sheet.frames(np.arange(len(sheet.entries)), starts, group.frame_bytes)
+            for column in group.columns:
+                numbers = values[column.name]
+                values[column.name] = (
+                    frames_at(frames, numbers, column)
+                    if column.stack
+                    else values_at(sheet.data, starts, numbers, column)
+                )
+        return values

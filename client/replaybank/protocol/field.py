@@ -8,31 +8,52 @@ from typing import Any
 
 import numpy as np
 
-from .arrays import Array, as_array, cast, checked_dtype
+from .arrays import DTYPES, Array, as_array, cast, checked_dtype
 from .errors import InvalidRequest
 from .limits import MAX_AXES, MAX_ROW_BYTES
+
+_TEXT = {"str": str, "bytes": bytes}
 
 
 @dataclass(frozen=True, init=False)
 class Field:
-    """What one row holds under a name: `Field((17,), "float32")`."""
+    """What one row holds under a name: `Field((17,), "float32")`.
 
-    shape: tuple[int, ...]
+    The length may vary from row to row: `Field((None,), "int32")`, `Field(dtype=str)` and `Field(dtype=bytes)`.
+    """
+
+    shape: tuple[int, ...]  # Without the axis that varies.
     dtype: np.dtype[Any]
+    varies: bool
+    text: str | None  # "str" or "bytes", which are stored like arrays of uint8.
 
     def __init__(self, shape: Any = (), dtype: Any = "float32") -> None:
         if not isinstance(dtype, str) or dtype.isalnum():  # NumPy evaluates strings that describe records.
             with suppress(TypeError, ValueError):
                 dtype = np.dtype(dtype).name
-        object.__setattr__(self, "shape", checked_shape(shape))
-        object.__setattr__(self, "dtype", checked_dtype(dtype, "a field"))
+        text = dtype if isinstance(dtype, str) and dtype in _TEXT else None
+        open_axis = isinstance(shape, list | tuple) and len(shape) > 0 and shape[0] is None
+        sizes = checked_shape(shape[1:] if open_axis else shape)
+        if (text and (sizes or open_axis)) or (open_axis and 0 in sizes):
+            raise InvalidRequest(f"a field of dtype {dtype} cannot have the shape {shape}")
+        object.__setattr__(self, "shape", sizes)
+        object.__setattr__(self, "dtype", DTYPES["uint8"] if text else checked_dtype(dtype, "a field"))
+        object.__setattr__(self, "varies", bool(open_axis or text))
+        object.__setattr__(self, "text", text)
+
+    def __repr__(self) -> str:
+        description = self.describe()
+        return f"Field({tuple(description['shape'])}, {description['dtype']!r})"
 
     @property
     def nbytes(self) -> int:
+        """Of a value or, where the length varies, of one of its items."""
         return math.prod(self.shape) * self.dtype.itemsize
 
     def describe(self) -> dict[str, Any]:
-        return {"dtype": self.dtype.name, "shape": list(self.shape)}
+        if self.text:
+            return {"dtype": self.text, "shape": []}
+        return {"dtype": self.dtype.name, "shape": [None] * self.varies + list(self.shape)}
 
     def conform(self, value: Any, leading: tuple[int, ...], name: str) -> Array:
         """`value` as this field's dtype, refused unless its shape is `leading` followed by the field's."""
@@ -42,6 +63,28 @@ class Field:
             rows = f", so {leading[0]} rows have shape {leading + self.shape}" if leading else ""
             raise InvalidRequest(f"{what} has shape {array.shape}, but the buffer stores {self.shape}{rows}")
         return cast(array, self.dtype, what)
+
+    def to_bytes(self, value: Any, name: str) -> bytes:
+        """One value of a field whose length varies."""
+        what = f"field '{name}'"
+        if self.text == "str" and isinstance(value, str):
+            try:
+                return value.encode()
+            except UnicodeEncodeError as error:
+                raise InvalidRequest(f"{what} is not valid text: {error}") from None
+        if self.text == "bytes" and isinstance(value, bytes | bytearray | memoryview):
+            return bytes(value)
+        if self.text:
+            raise InvalidRequest(f"{what} stores {self.text}, not {type(value).__name__}")
+        array = as_array(value, what)
+        if array.shape != (0,) and (array.ndim == 0 or array.shape[1:] != self.shape):
+            raise InvalidRequest(f"{what} has shape {array.shape}, but the buffer stores {(None, *self.shape)}")
+        return cast(array, self.dtype, what).tobytes()
+
+    def from_bytes(self, data: memoryview) -> Any:
+        if self.text:
+            return str(data, errors="replace") if self.text == "str" else bytes(data)
+        return np.frombuffer(bytearray(data), self.dtype).reshape(-1, *self.shape)
 
 
 def checked_shape(shape: Any) -> tuple[int, ...]:
@@ -59,6 +102,18 @@ def checked_shape(shape: Any) -> tuple[int, ...]:
 
 
 def infer_field(value: Any, name: str, *, batched: bool) -> Field:
-    """The field that holds `value`, or with `batched` each row of it."""
-    array = as_array(value, f"field '{name}'")
+    """The field that holds `value`, or with `batched` each row of it. Rows of unequal length make the length vary."""
+    what = f"field '{name}'"
+    listed = isinstance(value, list) or (isinstance(value, np.ndarray) and value.ndim and value.dtype.kind in "OUS")
+    first = value[0] if batched and listed and len(value) else value
+    if isinstance(first, str | bytes | bytearray):
+        return Field((), "str" if isinstance(first, str) else "bytes")
+    if batched and listed and len({_length(row) for row in value} - {None}) > 1:
+        rows = [array for row in value if (array := as_array(row, what)).size] or [as_array(first, what)]
+        return Field((None, *rows[0].shape[1:]), np.result_type(*{row.dtype for row in rows}))
+    array = as_array(value, what)
     return Field(array.shape[batched:], array.dtype)
+
+
+def _length(row: Any) -> int | None:
+    return len(row) if isinstance(row, list | tuple) or getattr(row, "shape", None) else None

@@ -22,6 +22,8 @@ class Roles:
 
     def require(self, schema: Schema, role: str, purpose: str) -> str:
         name = self.name(role)
+        if name in schema.columns and schema.columns[name].pooled:
+            raise InvalidRequest(f"{purpose} needs '{name}' to have the same, small shape in every row")
         if name in schema.fields:
             return name
         if schema.under(name):

@@ -1,6 +1,7 @@
 """A buffer's fields, and where each lies in a packed row."""
 
 import functools
+import itertools
 import operator
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -11,11 +12,13 @@ import numpy as np
 from . import wire
 from .errors import InvalidRequest
 from .field import Field, infer_field
+from .frames import Stack, stack_of
 from .limits import MAX_FIELDS, MAX_ROW_BYTES, format_size
 from .tree import Path, Structure, checked_path, flatten
 
 # An appended row starts with its priority (float64, NaN for none) and its stream (int64, 0 for none).
 PREFIX_BYTES = 16
+_REFERENCE = np.dtype(np.int32)
 
 
 class Column(NamedTuple):
@@ -27,6 +30,21 @@ class Column(NamedTuple):
     size: int
     dtype: np.dtype[Any]
     shape: tuple[int, ...]
+    stack: Stack | None
+
+    @property
+    def pooled(self) -> bool:
+        """Whether the row holds int32 references to blocks in place of the value."""
+        return self.stack is not None or self.field.varies
+
+
+class Group(NamedTuple):
+    """Neighbouring columns whose blocks are of one kind: frames of `frame_bytes`, or with 0 values of any length."""
+
+    frame_bytes: int
+    columns: tuple[Column, ...]
+    start: int  # In a row of int32.
+    stop: int
 
 
 class Schema:
@@ -38,10 +56,11 @@ class Schema:
         self.fields = dict(fields)
         self.paths: dict[str, Path] = {name: checked_path(name, paths.get(name)) for name in fields}
         self.structure = Structure(self.paths.values())
-        self.raw_bytes = sum(field.nbytes for field in fields.values())
+        self.raw_bytes = sum(field.nbytes for field in fields.values() if not field.varies)
         if self.raw_bytes > MAX_ROW_BYTES:
             raise InvalidRequest(f"a row of {format_size(self.raw_bytes)} is over the limit of 1 GiB")
         self.columns = _lay_out(self.fields)
+        self.groups = _group(self.columns)
         self.used_bytes = sum(column.size for column in self.columns.values())
         self.width = -(-self.used_bytes // 8) * 8
         self.encoded: bytes = msgpack.packb(self.describe())
@@ -94,8 +113,8 @@ class Schema:
 
     def with_float_reward(self, reward: str) -> "Schema":
         """A first reward of 0 must not make the field an integer."""
-        floats = {name: Field(self.fields[name].shape, "float32") for name in self.under(reward)}
-        return Schema(self.fields | floats, self.paths)
+        floats = {name: Field(self.fields[name].describe()["shape"], "float32") for name in self.under(reward)}
+        return Schema(self.fields | {name: floats[name] for name in floats if not self.fields[name].text}, self.paths)
 
     def values(self, tree: Any) -> Sequence[Any]:
         """The leaves of `tree` in the order of `columns`, refused unless they are exactly this schema's fields."""
@@ -131,11 +150,33 @@ def _paths(leaves: dict[str, tuple[Path, Any]]) -> dict[str, Path]:
 
 def _lay_out(fields: dict[str, Field]) -> dict[str, Column]:
     """Widest elements first: then every column is aligned without padding, in a row and in a reply."""
+    unplaced = []
+    for name, field in fields.items():
+        stack = stack_of(field.shape) if field.dtype == np.uint8 and not field.varies else None
+        if stack or field.varies:
+            shape = (stack.frames,) if stack else ()
+            unplaced.append(Column(name, field, 0, 4 * (stack.frames if stack else 1), _REFERENCE, shape, stack))
+        else:
+            unplaced.append(Column(name, field, 0, field.nbytes, field.dtype, field.shape, None))
     columns, offset = {}, 0
-    for name, field in sorted(fields.items(), key=lambda item: -item[1].dtype.itemsize):
-        columns[name] = Column(name, field, offset, field.nbytes, field.dtype, field.shape)
-        offset += field.nbytes
+    for column in sorted(unplaced, key=lambda column: (-column.dtype.itemsize, _block_kind(column))):
+        columns[column.name] = column._replace(offset=offset)
+        offset += column.size
     return columns
+
+
+def _block_kind(column: Column) -> int:
+    return column.stack.frame_bytes if column.stack else 0 if column.field.varies else -1
+
+
+def _group(columns: dict[str, Column]) -> list[Group]:
+    groups = []
+    for frame_bytes, members in itertools.groupby(
+        (column for column in columns.values() if column.pooled), _block_kind
+    ):
+        found = tuple(members)
+        groups.append(Group(frame_bytes, found, found[0].offset // 4, (found[-1].offset + found[-1].size) // 4))
+    return groups
 
 
 @functools.lru_cache(maxsize=256)

@@ -17,7 +17,7 @@ from replaybank.protocol.limits import MAX_JSON_REPLY_BYTES, MAX_REPLY_BYTES
 from replaybank.protocol.tree import flatten
 
 _ARRAY_KEYS = {"dtype", "shape", "data"}
-_PACKED_KEYS = {"schema", "columns", "first_only", "reward"}
+_PACKED_KEYS = {"schema", "columns", "sheets", "first_only", "reward"}
 
 
 class Codec(NamedTuple):
@@ -33,6 +33,8 @@ def _is_array(value: Any) -> bool:
 
 def plain_array(value: Any, what: str) -> Any:
     """An array from `{dtype, shape, data}`, whose data is little-endian bytes or a list. Other values pass."""
+    if isinstance(value, list) and any(map(_is_array, value[:1])):  # Rows of variable length.
+        return [plain_array(row, what) if _is_array(row) else row for row in value]
     if not _is_array(value):
         return value
     dtype, shape, data = checked_dtype(value["dtype"], what), checked_shape(value["shape"]), value["data"]
@@ -81,7 +83,11 @@ def _decode_json(body: bytes) -> Any:
 
 
 def _encode_json(reply: dict[str, Any]) -> list[wire.Bytes]:
-    return [pydantic_core.to_json(_spelled_out(reply), fallback=np.ndarray.tolist, inf_nan_mode="strings")]
+    return [
+        pydantic_core.to_json(
+            _spelled_out(reply), fallback=np.ndarray.tolist, inf_nan_mode="strings", bytes_mode="base64"
+        )
+    ]
 
 
 PACKED = Codec(wire.MEDIA_TYPE.encode(), wire.decode, wire.encode)

@@ -1,5 +1,6 @@
 """The API. A route decodes, calls and encodes; its docstring is its text in /docs."""
 
+import asyncio
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -8,13 +9,14 @@ import numpy as np
 from pydantic import BaseModel
 
 from replaybank.protocol.arrays import Array, checked_ids, checked_positions, checked_priorities
-from replaybank.protocol.chunk import Chunk, pack_rows
+from replaybank.protocol.chunk import Chunk
 from replaybank.protocol.errors import InvalidRequest
 from replaybank.protocol.schema import Schema
 from replaybank.protocol.stream_keys import CUT, named_key
 
 from ..bank import Bank
 from ..core.buffer import Buffer, Wanted
+from ..core.inspection import inspect
 from ..core.reading import Reply
 from ..hosted import Hosted
 from ..waiters import Caller
@@ -90,10 +92,10 @@ async def delete(context: Context, request: messages.Delete) -> Reply:
 @route("POST", f"{BUFFER}/append", messages.Append)
 async def append(context: Context, request: messages.Append) -> Reply:
     """Stores all rows or none. Gives `first_id` and `count`: the ids are consecutive."""
-    hosted = context.hosted
     if bool(request.writer) != bool(request.sequence):
         raise InvalidRequest("give 'writer' and 'sequence' together, and neither as 0")
-    chunk = _plain_chunk(hosted.buffer, request) if request.packed is None else Chunk.from_message(request.packed)
+    chunk = await _inspected(request.packed) if request.packed else _plain_chunk(context.hosted.buffer, request)
+    hosted = context.hosted
     reply = await hosted.append(chunk, request.writer, request.sequence, context.caller(request))
     if context.codec is PACKED and hosted.buffer.schema:
         reply["schema"] = hosted.buffer.schema.encoded
@@ -154,12 +156,19 @@ def _checked_update(update: messages.PriorityUpdate) -> tuple[Array, Array]:
     return ids, checked_priorities(plain_array(update.priorities, "priorities"), len(ids))
 
 
+async def _inspected(message: dict[str, Any]) -> Chunk:
+    chunk = Chunk.from_message(message)
+    for _ in inspect(chunk):
+        await asyncio.sleep(0)
+    return chunk
+
+
 def _plain_chunk(buffer: Buffer, request: messages.Append) -> Chunk:
     if request.rows is None:
         raise InvalidRequest("an append needs 'rows'")
     values = plain_fields(request.rows)
     schema = buffer.schema or Schema(Schema.infer(values, batched=True, reward=buffer.roles.name("reward")).fields, {})
-    chunk = pack_rows(schema, values)
+    chunk = buffer.pack(schema, values)
     if request.priorities is not None:
         chunk.priorities[:] = checked_priorities(plain_array(request.priorities, "priorities"), len(chunk))
     for name, flags in (("stream", request.stream), ("cut", request.cut)):

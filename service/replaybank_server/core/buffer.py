@@ -1,22 +1,23 @@
 """One buffer as callers see it: ids, checks, counters and when it may be sampled."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from replaybank.protocol.arrays import Array, checked_priorities
 from replaybank.protocol.chunk import Chunk
 from replaybank.protocol.errors import InvalidRequest, NotFound
-from replaybank.protocol.limits import MAX_BATCH_ROWS, format_size
+from replaybank.protocol.limits import MAX_BATCH_ROWS, MAX_REPLY_BYTES
+from replaybank.protocol.packer import Packer
 from replaybank.protocol.roles import Roles
-from replaybank.protocol.schema import Schema
+from replaybank.protocol.schema import PREFIX_BYTES, Schema
 
 from .episodes import describe_episodes
 from .n_step import NStep
-from .reading import Reply, read_rows, read_windows
+from .reading import Reply, check_reply_size, read_rows, read_windows
 from .settings import Settings
-from .store import Store, bytes_per_row
+from .store import Store
 
 
 class Wanted(NamedTuple):
@@ -42,6 +43,7 @@ class Buffer:
         self.store: Store | None = None
         self.counters = dict.fromkeys(("appended", "sampled", "evicted", "updated", "stale"), 0)
         self._rng = np.random.default_rng(settings.seed)
+        self._packer: Packer | None = None
         self._checked: tuple[Wanted, NStep | None] | None = None  # A learner asks for the same again and again.
 
     @property
@@ -59,11 +61,19 @@ class Buffer:
         if self.store:
             self.store.retune(settings)
 
+    def pack(self, schema: Schema, values: dict[str, Any]) -> Chunk:
+        """Does for a plain client what ours does itself."""
+        if self._packer is None or self._packer.schema is not schema:
+            self._packer = Packer(schema)
+        return self._packer.pack_chunk(values)
+
     def prepare(self, chunk: Chunk) -> Chunk:
         """A chunk with rows, checked, under the buffer's schema or the one that it would give the buffer."""
         schema = self.schema or chunk.schema.with_float_reward(self.roles.name("reward"))
         if chunk.schema.encoded != schema.encoded:
-            chunk = chunk.converted(schema)
+            check_reply_size(len(chunk), chunk.raw_bytes, MAX_REPLY_BYTES)
+            sent, chunk = chunk, self.pack(schema, chunk.unpack())
+            chunk.rows[:, :PREFIX_BYTES] = sent.rows[:, :PREFIX_BYTES]
         given = chunk.priorities
         given = given[given == given]
         if len(given):
@@ -80,6 +90,8 @@ class Buffer:
         assert self.store is not None
         head = self.store.head
         self.store.append(chunk)
+        if self.settings.max_bytes and self.store.pools:
+            self.store.evict_to(self.store.head_within(self.settings.max_bytes))
         self.counters["appended"] += len(chunk)
         self.counters["evicted"] += self.store.head - head
 
@@ -113,7 +125,7 @@ class Buffer:
         self.check_sample(wanted)
         store, settings = self.store, self.settings
         needed = settings.min_size or min(wanted.batch_size, settings.capacity)
-        if store and store.size >= settings.capacity:
+        if store and store.full:
             needed = 1  # Not every row starts a window, and a full buffer will never hold more of them.
         if store is None or store.drawable < needed:
             return f"it has {store.drawable if store else 0} of {needed} {'windows' if settings.sequences else 'rows'}"
@@ -126,7 +138,7 @@ class Buffer:
         assert store is not None
         draw = store.draw(self._rng, wanted.batch_size)
         read = read_windows if self.settings.sequences else n_step.read if n_step else read_rows
-        reply = read(store, draw.slots, self.base)
+        reply = read(store, draw.slots, wanted.reply_limit)
         reply["probabilities"], reply["least_probability"] = draw.probabilities, draw.least_probability
         reply["drawable"] = store.drawable
         self.counters["sampled"] += wanted.batch_size
@@ -134,7 +146,7 @@ class Buffer:
 
     def update_priorities(self, ids: Array, priorities: Array) -> Reply:
         self.require_priorities()
-        applied = self.store.update_priorities(ids, priorities, self.base) if self.store else 0
+        applied = self.store.update_priorities(ids, priorities) if self.store else 0
         self.counters["updated"] += applied
         self.counters["stale"] += len(ids) - applied
         return {"applied": applied, "stale": len(ids) - applied}
@@ -158,7 +170,7 @@ class Buffer:
             raise NotFound(f"buffer '{self.name}' has {size} rows, so none at position {positions[outside][0]}")
         if self.store is None:
             return {"schema": None, "ids": positions}
-        return read_rows(self.store, (positions % max(size, 1) + self.store.head) % self.store.slots, self.base)
+        return read_rows(self.store, (positions % max(size, 1) + self.store.head) % self.store.slots, limit)
 
     def require_priorities(self) -> None:
         if self.settings.kind != "prioritized":
@@ -178,9 +190,10 @@ class Buffer:
             "first_id": self.base + self.end - size,
             "max_priority": (store.max_priority if store else 1.0) if self.settings.kind == "prioritized" else None,
             "bytes": {
-                "stored": size * bytes_per_row(self.settings, self.schema),
-                "raw": size * store.schema.raw_bytes if store else 0,
+                "stored": store.stored_bytes if store else 0,
+                "raw": store.raw_bytes if store else 0,
             },
+            "blocks": sum(pool.blocks for pool in store.pools) if store else 0,
             "counters": dict(self.counters),
         }
 
@@ -190,9 +203,4 @@ class Buffer:
         return describe_episodes(self.store, fields)
 
     def _check_reply_size(self, rows: int, limit: int) -> None:
-        size = rows * self.schema.raw_bytes if self.schema else 0
-        if rows > MAX_BATCH_ROWS or size > limit:
-            raise InvalidRequest(
-                f"{rows:,} rows ({format_size(size)}) are over the limit of {MAX_BATCH_ROWS:,} rows "
-                f"or {format_size(limit)} for one reply in this format"
-            )
+        check_reply_size(rows, rows * self.schema.raw_bytes if self.schema else 0, limit)

@@ -20,7 +20,8 @@ _MAX_VALUES = 500_000
 def describe_episodes(store: Store, asked: Sequence[str]) -> dict[str, Any]:
     """`fields` covers the reward, the action and the fields `asked` for, over those episodes' stored steps."""
     schema, roles, recent = store.schema, store.roles, store.streams.recent_episodes
-    small = {name: size for name, field in schema.fields.items() if (size := math.prod(field.shape)) <= _MAX_ELEMENTS}
+    sizes = {name: math.prod(column.shape) for name, column in schema.columns.items() if not column.pooled}
+    small = {name: size for name, size in sizes.items() if size <= _MAX_ELEMENTS}
     for name in asked:
         if not schema.under(name) or not small.keys() >= set(schema.under(name)):
             raise InvalidRequest(
@@ -34,7 +35,7 @@ def describe_episodes(store: Store, asked: Sequence[str]) -> dict[str, Any]:
     return {
         "count": store.streams.episode_count,
         "recent": len(recent),
-        "return": _summary(recent["reward"]) if roles.name("reward") in small else None,
+        "return": _summary(recent["reward"]) if store.reward else None,
         "length": _summary(recent["length"]),
         "steps": len(slots),
         "fields": {name: _summary(store.column(name, slots)) for name in names},

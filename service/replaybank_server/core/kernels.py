@@ -1,5 +1,6 @@
 """Compiling and caching numba kernels, and the two machine operations that they need."""
 
+import functools
 import threading
 import time
 from collections import deque
@@ -15,7 +16,7 @@ from numba.extending import intrinsic
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-_uncompiled: deque[tuple[Any, tuple[Any, ...]]] = deque()
+_unloaded: deque[Callable[[], Any]] = deque()
 
 i8, f8, flag = types.int64, types.float64, types.boolean
 
@@ -30,18 +31,22 @@ def writes(dtype: Any, axes: int = 1, layout: str = "C") -> Any:
 
 
 def kernel(*arguments: Any) -> Callable[[Function], Function]:
-    """A function that `warm_up` compiles once, for exactly these argument types."""
+    """A function compiled once, for exactly these argument types, by `warm_up` or else at its first call."""
 
     def register(function: Function) -> Function:
-        options = {"error_model": "numpy", "no_cfunc_wrapper": True}
-        try:
-            dispatcher = numba.njit(function, cache=True, **options)
-        except RuntimeError:  # No cache directory is writable, as on a read-only file system.
-            dispatcher = numba.njit(function, **options)
-        _uncompiled.append((dispatcher, arguments))
-        return cast(Function, dispatcher)
+        compiled = functools.cache(lambda: _compile(function, arguments))
+        _unloaded.append(compiled)
+        return cast(Function, lambda *values: compiled()(*values))
 
     return register
+
+
+def _compile(function: Any, arguments: tuple[Any, ...]) -> Any:
+    options = {"error_model": "numpy", "no_cfunc_wrapper": True}
+    try:
+        return numba.njit([arguments], cache=True, **options)(function)
+    except (RuntimeError, OSError):  # No cache directory is writable, or its disk is full.
+        return numba.njit([arguments], **options)(function)
 
 
 def helper(function: Function) -> Function:
@@ -50,20 +55,15 @@ def helper(function: Function) -> Function:
 
 
 def warm_up(seconds: float) -> None:
-    """Loads the kernels, in the order of their definition. What is not done in `seconds` goes on in a thread.
-
-    That only happens on the first start after an install, and a kernel that is called early compiles on the spot.
-    """
-    _compile(time.monotonic() + seconds)
-    if _uncompiled:
-        threading.Thread(target=_compile, args=(float("inf"),), name="compile", daemon=True).start()
+    """Loads the cached kernels. On the first start, what is not compiled in `seconds` goes on in a thread."""
+    _load(time.monotonic() + seconds)
+    if _unloaded:
+        threading.Thread(target=_load, args=(float("inf"),), name="compile", daemon=True).start()
 
 
-def _compile(deadline: float) -> None:
-    while _uncompiled and time.monotonic() < deadline:
-        dispatcher, arguments = _uncompiled.popleft()
-        dispatcher.compile(arguments)
-        dispatcher.disable_compile()
+def _load(deadline: float) -> None:
+    while _unloaded and time.monotonic() < deadline:
+        _unloaded.popleft()()
 
 
 def _byte_at(context: Any, builder: Any, array_type: Any, array: Any, offset: Any) -> Any:

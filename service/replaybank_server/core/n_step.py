@@ -39,7 +39,7 @@ class NStep:
                 f"of '{reward.name}' {reward.shape}"
             )
 
-    def read(self, store: Store, slots: Array, base: int) -> Reply:
+    def read(self, store: Store, slots: Array, limit: int) -> Reply:
         count, reward, rows = len(slots), self._reward, store.ring.rows
         last, returns, decays = slots.copy(), np.zeros((count, math.prod(reward.shape))), np.ones(count)
         _accumulate(
@@ -47,7 +47,7 @@ class NStep:
             self._steps, self._gamma, last, returns, decays,
         )  # fmt: skip
         layout = Layout(store.schema, count)
-        reply = gather(store, layout, slots, base, self._late, last)
+        reply = gather(store, layout, slots, limit, self._late, last)
         placed, columns = place_columns(layout)[0], reply["columns"]
         placed[reward.name].view(columns).reshape(count, -1)[:] = returns
         terminated = placed[self._terminated.name].view(columns).astype(bool, copy=False)

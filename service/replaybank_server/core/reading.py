@@ -8,32 +8,35 @@ import numpy as np
 
 from replaybank.protocol.arrays import Array
 from replaybank.protocol.columns import Layout, place_columns
+from replaybank.protocol.errors import InvalidRequest
+from replaybank.protocol.limits import MAX_BATCH_ROWS, format_size
 
+from .pool import Pool
 from .store import Store
 
 Reply = dict[str, Any]
 
 
-def read_rows(store: Store, slots: Array, base: int) -> Reply:
-    return gather(store, Layout(store.schema, len(slots)), slots, base)
+def read_rows(store: Store, slots: Array, limit: int) -> Reply:
+    return gather(store, Layout(store.schema, len(slots)), slots, limit)
 
 
-def read_windows(store: Store, slots: Array, base: int) -> Reply:
+def read_windows(store: Store, slots: Array, limit: int) -> Reply:
     sequences = store.settings.sequences
     assert sequences is not None
     paths = store.streams.follow(slots, sequences.length, across=sequences.episodes == "across")
     layout = Layout(store.schema, len(slots), sequences.length, store.first_only)
     timed = tuple(name for name in store.schema.fields if name not in store.first_only)
-    reply = gather(store, layout, slots, base, timed, paths.reshape(-1))
-    return reply | {"step_ids": np.where(paths >= 0, _ids(store, paths, base), -1), "first_only": store.first_only}
+    reply = gather(store, layout, slots, limit, timed, paths.reshape(-1))
+    return reply | {"step_ids": np.where(paths >= 0, _ids(store, paths), -1), "first_only": store.first_only}
 
 
-def _ids(store: Store, slots: Array, base: int) -> Array:
-    return (slots - store.head) % store.slots + (base + store.head)
+def _ids(store: Store, slots: Array) -> Array:
+    return (slots - store.head) % store.slots + (store.base + store.head)
 
 
 def gather(
-    store: Store, layout: Layout, slots: Array, base: int, others: tuple[str, ...] = (), other_slots: Any = None
+    store: Store, layout: Layout, slots: Array, limit: int, others: tuple[str, ...] = (), other_slots: Any = None
 ) -> Reply:
     """The fields in `others` come from `other_slots`, and the rest from `slots`."""
     spans, other_spans, size = _spans(layout, others)
@@ -41,7 +44,27 @@ def gather(
     store.ring.gather(slots, spans, columns)
     if others:
         store.ring.gather(other_slots, other_spans, columns)
-    return {"schema": store.schema.encoded, "columns": columns, "ids": _ids(store, slots, base)}
+    reply = {"schema": store.schema.encoded, "columns": columns, "ids": _ids(store, slots)}
+    if store.pools:
+        reply["sheets"] = [_sheet(pool, layout, columns, limit) for pool in store.pools]
+    return reply
+
+
+def _sheet(pool: Pool, layout: Layout, columns: Array, limit: int) -> Reply:
+    placed = place_columns(layout)[0]
+    first, last = (placed[pool.group.columns[end].name] for end in (0, -1))
+    references = columns[first.start : last.start + last.view(columns).nbytes].view(np.int32)
+    if not pool.group.frame_bytes:
+        check_reply_size(layout.rows, int(pool.sizes(references).sum(dtype=np.int64)), limit)
+    return pool.reply(references)
+
+
+def check_reply_size(rows: int, size: int, limit: int) -> None:
+    if rows > MAX_BATCH_ROWS or size > limit:
+        raise InvalidRequest(
+            f"{rows:,} rows ({format_size(size)}) are over the limit of {MAX_BATCH_ROWS:,} rows "
+            f"or {format_size(limit)} for one reply in this format"
+        )
 
 
 @functools.lru_cache(maxsize=256)

@@ -6,7 +6,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_valida
 from typing_extensions import TypedDict
 
 from replaybank.protocol.errors import Conflict
-from replaybank.protocol.limits import MAX_ALPHA, MAX_CAPACITY, MAX_FIELDS, MAX_PRIORITY
+from replaybank.protocol.limits import MAX_ALPHA, MAX_CAPACITY, MAX_FIELDS, MAX_PRIORITY, parse_size
 
 Count = Annotated[int, Field(ge=1, le=MAX_CAPACITY)]
 
@@ -18,6 +18,11 @@ def _listed(names: Any) -> Any:
     return [names] if isinstance(names, str) else names
 
 
+def _parsed_size(size: Any) -> Any:
+    return parse_size(size) if isinstance(size, str) else size
+
+
+Size = Annotated[int, BeforeValidator(_parsed_size), Field(ge=1, lt=2**62)]
 Names = Annotated[list[str], BeforeValidator(_listed), Field(max_length=MAX_FIELDS)]
 
 
@@ -57,6 +62,7 @@ class Settings(_Frozen):
     min_size: Count | None = Field(None, description="Rows needed before sampling. Default: the batch size.")
     roles: RoleNames | None = Field(None, description="The field that plays each role, if it has another name.")
     sequences: Sequences | None = None
+    max_bytes: Size | None = Field(None, description="Past it the oldest rows are evicted. Also as text, like '2GB'.")
     seed: int | None = Field(None, ge=0, lt=2**64)
 
     @model_validator(mode="after")

@@ -10,6 +10,7 @@ from replaybank.protocol.errors import InvalidRequest
 from replaybank.protocol.roles import Roles, episode_ends
 from replaybank.protocol.schema import Schema
 
+from .pool import Pool
 from .ring import Ring
 from .selectors import Draw, Priorities, draw_uniformly
 from .settings import Settings
@@ -20,17 +21,31 @@ def bytes_per_row(settings: Settings, schema: Schema | None) -> int:
     return (schema.width if schema else 0) + Streams.BYTES_PER_SLOT + settings.weighted * Priorities.BYTES_PER_SLOT
 
 
+def slot_count(settings: Settings, schema: Schema | None) -> int:
+    if settings.max_bytes is None:
+        return settings.capacity
+    return min(settings.capacity, settings.max_bytes // bytes_per_row(settings, schema))
+
+
 class Store:
     """The live rows are the numbers `[head, end)`. Once made, nothing here can fail: input is checked before."""
 
-    def __init__(self, settings: Settings, schema: Schema) -> None:
+    def __init__(self, settings: Settings, schema: Schema, base: int, pool_limit: int) -> None:
+        """No pool may be asked to hold more than `pool_limit` bytes."""
+        self.base = base
+        self.pool_limit = pool_limit
         self.settings = settings
         self.schema = schema
         self.roles = Roles(settings.roles)
         self.roles.check(schema)
         self.first_only = self._first_only()
         self._flags = self._episode_flags()
-        self.slots = settings.capacity
+        reward = schema.columns.get(self.roles.name("reward"))
+        self.reward = reward.name if reward and not reward.pooled else None
+        self.row_bytes = bytes_per_row(settings, schema)
+        self.slots = slot_count(settings, schema)
+        if self.slots < (least := settings.sequences.length if settings.sequences else 1):
+            raise InvalidRequest(f"max_bytes={settings.max_bytes} cannot hold {least} rows of {self.row_bytes} bytes")
         self.streams = Streams(self.slots, settings.sequences)
         self.head = self.end = 0
         self.clear()
@@ -43,9 +58,28 @@ class Store:
     def drawable(self) -> int:
         return self.priorities.drawable if self.priorities else self.size
 
+    @property
+    def full(self) -> bool:
+        return self.size == self.slots or self._has_evicted
+
+    @property
+    def stored_bytes(self) -> int:
+        return self.size * self.row_bytes + sum(pool.used_bytes for pool in self.pools)
+
+    @property
+    def raw_bytes(self) -> int:
+        return self.size * self.schema.raw_bytes + sum(
+            p.referenced_bytes for p in self.pools if not p.group.frame_bytes
+        )
+
     def clear(self) -> None:
         """New arrays, so that the system gets the old ones' memory back."""
         self.ring = Ring(self.slots, self.schema.width)
+        references = self.ring.rows.view(np.int32)
+        self.pools = [
+            Pool(group, references[:, group.start : group.stop], self.pool_limit) for group in self.schema.groups
+        ]
+        self._has_evicted = False
         self.priorities = Priorities(self.slots, *self.settings.mass_rule) if self.settings.weighted else None
         self.streams.clear()
         self.max_priority = 1.0
@@ -63,6 +97,8 @@ class Store:
         self.evict_to(end - self.slots)
         kept = max(self.head, first)
         self.ring.store(kept, chunk.rows[kept - first :])
+        for pool, sheet in zip(self.pools, chunk.sheets, strict=True):
+            pool.acquire(self.slots_of(kept, end), 0, pool.references.shape[1], sheet)
         windows = self._link(chunk, first)
         self.end = end
         if self.priorities:
@@ -70,18 +106,36 @@ class Store:
 
     def evict_to(self, head: int) -> None:
         if head > self.head:
-            if self.priorities:
-                self.priorities.close(self.slots_of(self.head, min(head, self.end)))
-            self.head = head
+            if self.priorities or self.pools:
+                slots = self.slots_of(self.head, min(head, self.end))
+                if self.priorities:
+                    self.priorities.close(slots)
+                for pool in self.pools:
+                    pool.release(slots)
+            self.head, self._has_evicted = head, True
+
+    def head_within(self, max_bytes: int) -> int:
+        """The least head at which the rows take at most `max_bytes`. The newest row always stays."""
+        stored = self.stored_bytes
+        if stored <= max_bytes:
+            return self.head
+        count = (stored - max_bytes) * self.size // stored + 8
+        while True:
+            count = min(2 * count, self.size - 1)
+            slots = self.slots_of(self.head, self.head + count)
+            freed = np.cumsum(sum((pool.freed_by(slots) for pool in self.pools), np.full(count, self.row_bytes)))
+            needed = int(np.searchsorted(freed, stored - max_bytes)) + 1
+            if needed <= count or count == self.size - 1:
+                return self.head + min(needed, count)
 
     def draw(self, rng: np.random.Generator, count: int) -> Draw:
         if self.priorities:
             return self.priorities.draw(rng, count)
         return draw_uniformly(rng, self.head, self.size, self.slots, count)
 
-    def update_priorities(self, ids: Array, priorities: Array, base: int) -> int:
+    def update_priorities(self, ids: Array, priorities: Array) -> int:
         assert self.priorities is not None
-        applied, largest = self.priorities.update(ids, priorities, base, self.head, self.end)
+        applied, largest = self.priorities.update(ids, priorities, self.base, self.head, self.end)
         self.max_priority = max(self.max_priority, largest)
         return applied
 
@@ -103,8 +157,8 @@ class Store:
         ends, rewards = np.zeros(count, bool), np.zeros(count)
         if self._flags:
             ends = episode_ends([chunk.column(name) for name in self._flags])
-            if (name := self.roles.name("reward")) in self.schema.fields:
-                rewards = chunk.column(name).reshape(count, -1).sum(axis=1, dtype=np.float64)
+            if self.reward:
+                rewards = chunk.column(self.reward).reshape(count, -1).sum(axis=1, dtype=np.float64)
         return self.streams.link(chunk.streams.copy(), ends, rewards, first, self.head)
 
     def _prioritize(self, priorities: Priorities, given: Array, slots: Array, windows: Windows | None) -> None:

@@ -1,0 +1,135 @@
+"""From callers' values to packed rows, by the rules of the schema."""
+
+import struct
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from .arrays import Array, as_array
+from .chunk import NO_PRIORITY, Chunk
+from .errors import InvalidRequest
+from .schema import PREFIX_BYTES, Column, Schema
+from .sheet import SheetBuilder
+
+_SLICE_BYTES = 2**22
+
+
+class Packer:
+    """Packs rows and collects their blocks, for one thread. Keeping it lets frames be coded against earlier ones."""
+
+    def __init__(self, schema: Schema) -> None:
+        self.schema = schema
+        self._builders = [SheetBuilder(group.frame_bytes) for group in schema.groups]
+        self._builder_of = {
+            column.name: builder
+            for group, builder in zip(schema.groups, self._builders, strict=True)
+            for column in group.columns
+        }
+        self._plan = [
+            (column.dtype, None if column.pooled else column.shape, _scalar_packers(column), column)
+            for column in schema.columns.values()
+        ]
+        self._padding = bytes(schema.width - schema.used_bytes)
+
+    @property
+    def block_bytes(self) -> int:
+        return sum([builder.nbytes for builder in self._builders])
+
+    def pack_step(self, step: Any, prefix: bytes) -> bytes:
+        """The same bytes as `pack_rows` gives for one row, at a fraction of the cost of a NumPy call per field."""
+        parts = [prefix]
+        for value, (dtype, shape, packers, column) in zip(self.schema.values(step), self._plan):  # noqa: B905
+            kind = type(value)
+            if kind is np.ndarray:
+                if value.dtype == dtype and value.shape == shape:
+                    parts.append(value.tobytes())
+                    continue
+            elif kind in packers:
+                try:
+                    parts.append(packers[kind](value))
+                    continue
+                except (struct.error, OverflowError):
+                    pass  # `conform` explains it.
+            parts.append(self._pack_value(value, column))
+        parts.append(self._padding)
+        return b"".join(parts)
+
+    def pack_rows(self, tree: Any, count: int | None = None) -> Array:
+        """A checked copy of rows that share a leading axis, with no priority and no stream."""
+        schema = self.schema
+        values = schema.values(tree)
+        if count is None:
+            count = count_rows(values[0], next(iter(schema.columns)))
+        pairs = zip(values, schema.columns.values(), strict=True)
+        arrays = [self._pack_column(value, column, count) for value, column in pairs]
+        rows = np.zeros((count, PREFIX_BYTES + schema.width), np.uint8)
+        records = rows.view(schema.record)[:, 0]
+        records["priority"] = NO_PRIORITY
+        for name, array in zip(schema.columns, arrays, strict=True):
+            records[name + "."] = array
+        return rows
+
+    def chunk(self, rows: Array) -> Chunk:
+        """`rows` with the blocks collected since `clear`."""
+        return Chunk(self.schema, rows, tuple([builder.take() for builder in self._builders]))
+
+    def clear(self) -> None:
+        for builder in self._builders:
+            builder.clear()
+
+    def pack_chunk(self, tree: Any) -> Chunk:
+        try:
+            return self.chunk(self.pack_rows(tree))
+        finally:
+            self.clear()
+
+    def _pack_value(self, value: Any, column: Column) -> bytes:
+        name, field, stack = column.name, column.field, column.stack
+        if field.varies:
+            return struct.pack("<i", self._builder_of[name].add_value(field.to_bytes(value, name)))
+        if type(value) is not np.ndarray or value.shape != field.shape or value.dtype != field.dtype:
+            value = field.conform(value, (), name)
+        if stack is None:
+            return value.tobytes()
+        numbers = self._builder_of[name].add_frames(stack.split(value), column.offset // 4, column.shape[0])
+        return struct.pack(f"<{len(numbers)}i", *numbers)
+
+    def _pack_column(self, value: Any, column: Column, count: int) -> Any:
+        name, field, stack = column.name, column.field, column.stack
+        if count == 0 == count_rows(value, name):
+            return 0  # An empty list has no shape to check.
+        if field.varies:
+            if count_rows(value, name) != count:
+                raise InvalidRequest(f"field '{name}' has {len(value)} rows, but others have {count}")
+            return [self._builder_of[name].add_value(field.to_bytes(item, name)) for item in value]
+        array = field.conform(value, (count,), name)
+        if stack is None:
+            return array
+        numbers, step = [], max(_SLICE_BYTES // field.nbytes, 1)
+        for start in range(0, count, step):  # In slices, because `split` may have to copy.
+            frames = stack.split(array[start : start + step])
+            numbers += self._builder_of[name].add_frames(frames, column.offset // 4, stack.frames)
+        return np.array(numbers, np.int32).reshape(count, -1)
+
+
+def count_rows(value: Any, name: str) -> int:
+    if isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim):
+        return len(value)
+    if isinstance(value, str | bytes) or not as_array(value, f"field '{name}'").shape:
+        raise InvalidRequest(f"field '{name}' has no leading axis of rows; for single steps use buffer.writer()")
+    return len(value)
+
+
+def _scalar_packers(column: Column) -> dict[type, Callable[[Any], bytes]]:
+    """The scalar types that `struct` converts by the same rules as `cast`."""
+    if column.shape or column.pooled:
+        return {}
+    dtype = column.dtype
+    pack = struct.Struct("<" + {"int64": "q", "uint64": "Q"}.get(dtype.name, dtype.char)).pack
+    kinds: dict[str, list[type]] = {
+        "b": [bool, np.bool_],
+        "f": [bool, float, np.float16, np.float32, np.float64],
+        "i": [bool, int, np.int32, np.int64, dtype.type],
+    }
+    return dict.fromkeys(kinds[dtype.kind.replace("u", "i")], pack)

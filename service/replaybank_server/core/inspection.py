@@ -1,0 +1,96 @@
+"""Checking a packed chunk's blocks. A damaged one often decodes without an error, to wrong pixels."""
+
+import itertools
+from collections.abc import Iterator
+
+import numpy as np
+from xxhash import xxh3_128_digest as digest_of
+
+from replaybank.protocol.arrays import Array
+from replaybank.protocol.chunk import Chunk
+from replaybank.protocol.errors import InvalidRequest
+from replaybank.protocol.schema import Group
+from replaybank.protocol.sheet import KEY_SEED, Sheet
+
+from .kernels import i8, kernel, reads
+
+_SLICE_BYTES = 2**19
+
+
+def inspect(chunk: Chunk) -> Iterator[None]:
+    """Raises unless every reference leads to a sound block. Yields several times a millisecond, so others can run."""
+    for group, sheet in zip(chunk.schema.groups, chunk.sheets, strict=True):
+        sizes, keys, references = sheet.entries["size"], sheet.entries["key"], chunk.references(group)
+        starts = sheet.starts()
+        _require(bool((sizes > 0).all()) and starts[-1] == len(sheet.data), "the sizes do not add up")
+        _require(bool(((references >= 0) & (references <= len(sizes))).all()), "a row refers to no block")
+        if group.frame_bytes:
+            _require(bool(((keys >= 0) & (keys <= np.arange(len(keys)))).all()), "a key does not come first")
+            is_key = np.zeros(len(keys) + 1, bool)
+            is_key[keys] = True
+            _require(not keys[is_key[1:]].any(), "a key has a key")
+            _require(not keys[sizes == group.frame_bytes].any(), "a raw frame has a key")
+            _require(_have_length(sheet.data, starts, group.frame_bytes), "a frame has the wrong length")
+            yield from _check_frames(sheet, starts, is_key[1:], group.frame_bytes)
+        else:
+            _require(not keys.any(), "a value has a key")
+            _check_values(sheet, starts, references, group)
+
+
+def _require(condition: bool, fault: str) -> None:
+    if not condition:
+        raise InvalidRequest(f"a block of this append is damaged: {fault}")
+
+
+def _check_frames(sheet: Sheet, starts: Array, is_key: Array, frame_bytes: int) -> Iterator[None]:
+    step = max(_SLICE_BYTES // frame_bytes, 1)
+    for first in range(0, len(sheet.entries), step):
+        if first:
+            yield
+        keys = sheet.entries["key"][first : first + step]
+        chosen = np.concatenate([np.unique(keys[(keys > 0) & (keys <= first)]) - 1, np.arange(len(keys)) + first])
+        frames = sheet.frames(chosen, starts, frame_bytes).reshape(-1).data
+        claimed = sheet.entries["digest"][chosen].tobytes()
+        roles = zip(is_key[chosen].tolist(), sheet.entries["key"][chosen].tolist(), strict=True)
+        for i, (key, has_key) in enumerate(roles):
+            frame, digest = frames[i * frame_bytes : (i + 1) * frame_bytes], claimed[i * 16 : i * 16 + 16]
+            # A key that no block uses can remain from a step that was refused.
+            if (key or digest_of(frame) != digest) and (has_key or digest_of(frame, KEY_SEED) != digest):
+                _require(False, "a frame does not match its checksum")
+
+
+def _check_values(sheet: Sheet, starts: Array, references: Array, group: Group) -> None:
+    sizes = np.diff(starts, prepend=0)
+    for place, column in enumerate(group.columns):
+        _require(not (sizes[references[:, place]] % column.field.nbytes).any(), f"'{column.name}' has part of an item")
+    data, bounds = sheet.data.data, starts.tolist()
+    digests = b"".join([digest_of(data[start:stop]) for start, stop in itertools.pairwise(bounds)])
+    _require(digests == sheet.entries["digest"].tobytes(), "a value does not match its checksum")
+
+
+@kernel(reads("u1"), reads("i8"), i8)
+def _have_length(data: Array, starts: Array, frame_bytes: int) -> bool:
+    """Whether each LZ4 block decodes to one frame. In a joined decode a short one could hide behind a long one."""
+    for block in range(len(starts) - 1):
+        at, stop = starts[block], starts[block + 1]
+        if stop - at == frame_bytes:
+            continue
+        length = np.int64(0)
+        while at < stop:
+            token = data[at]
+            at += 1
+            for is_match in (False, True):
+                run = np.int64(token & 15 if is_match else token >> 4)
+                at += 2 * is_match  # The offset.
+                more = run == 15
+                while more and at < stop:
+                    run += data[at]
+                    more = data[at] == 255
+                    at += 1
+                length += run + 4 * is_match
+                at += 0 if is_match else run
+                if at >= stop:
+                    break
+        if length != frame_bytes or at != stop or stop - starts[block] > frame_bytes:
+            return False
+    return True
