@@ -85,7 +85,7 @@ def test_a_plain_client_gets_the_same_saving(client, http):
     http.post("/v1/buffers/plain/append", content=msgpack.packb({"rows": typed}), headers=headers)
     reply = http.post("/v1/buffers/plain/at", content=msgpack.packb({"slice": [0, None, 1]}), headers=headers)
     assert msgpack.unpackb(reply.content)["rows"]["obs"]["data"] == rows["obs"].tobytes()
-    assert plain.info()["bytes"] == client.buffer("ours").info()["bytes"]
+    assert plain.info()["bytes"]["stored"] == client.buffer("ours").info()["bytes"]["stored"]
     assert plain.info()["bytes"]["stored"] < plain.info()["bytes"]["raw"] / 50
 
 
@@ -145,7 +145,7 @@ def test_max_bytes_evicts_no_more_than_it_must(circular):
 
 
 def test_max_bytes_bounds_plain_rows(circular):
-    buffer = circular(10**9, max_bytes=10_120)
+    buffer = circular(10**9, max_bytes=10_160)
     buffer.append({"x": np.zeros((50, 125))})
     assert len(buffer) == 10
 

@@ -1,8 +1,9 @@
 """The replaybank client: actors append experience, learners sample it and send priorities back."""
 
-from .batch import Batch, Updated
+from .batch import Batch
 from .buffer import Buffer
-from .client import Client, connect
+from .calls.rows import Updated
+from .client import Client, connect, connect_async
 from .local import LocalClient, local
 from .prefetch import Batches
 from .protocol.errors import (
@@ -41,5 +42,6 @@ __all__ = [
     "VectorWriter",
     "Writer",
     "connect",
+    "connect_async",
     "local",
 ]

@@ -4,11 +4,14 @@ import functools
 import os
 import re
 import ssl
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 from urllib.parse import quote, urlsplit
 
 from .protocol import wire
 from .protocol.errors import InvalidRequest
+from .protocol.limits import MAX_SHARDS
 
 DEFAULT_PORT = 8470
 DEFAULT_URL = f"http://127.0.0.1:{DEFAULT_PORT}"
@@ -52,6 +55,16 @@ class Address:
     def headers(self) -> dict[str, str]:
         headers = {"host": self.authority, "content-type": wire.MEDIA_TYPE}
         return headers | ({"authorization": f"Bearer {self.token}"} if self.token else {})
+
+
+def addresses(url: str | Sequence[str] | None, token: str | None, ca_file: Any) -> list[Address]:
+    """One for each shard, from a list or from text with commas."""
+    urls = (os.environ.get("REPLAYBANK_URL") or DEFAULT_URL) if url is None else url
+    urls = urls.strip(", \n").split(",") if isinstance(urls, str) else urls
+    found = [Address.parse(part, token, ca_file) for part in urls]
+    if not 0 < len(set(found)) == len(found) <= MAX_SHARDS:
+        raise InvalidRequest(f"give 1 to {MAX_SHARDS} different URLs, not {', '.join(urls) or 'none'}")
+    return found
 
 
 def checked_token(token: str) -> str:

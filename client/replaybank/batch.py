@@ -3,22 +3,15 @@
 import copy
 import math
 from collections.abc import Callable, Iterable
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import numpy as np
 
 from .merging import AXES, count_agents, merge
-from .protocol.arrays import Array
-from .protocol.columns import layout_of, owned, read_columns
+from .protocol.arrays import Array, as_array, cast
 from .protocol.errors import InvalidRequest
+from .protocol.replies import read_rows
 from .retry import Reply
-
-
-class Updated(NamedTuple):
-    """How many of the ids given named a stored row, and how many a row that is gone."""
-
-    applied: int
-    stale: int
 
 
 class Batch:
@@ -30,19 +23,15 @@ class Batch:
     """
 
     def __init__(self, reply: Reply, update: Callable[[Array, Any], Any]) -> None:
-        self.data: dict[Any, Any] = {}
-        self._fields: dict[str, Any] = {}
-        self._layout = None if reply["schema"] is None else layout_of(reply)
-        if self._layout:
-            self._fields = read_columns(self._layout, reply)
-            self.data = self._layout.schema.structure.fill(self._fields)
-        self.ids: Array = owned(reply["ids"])
-        self.probabilities: Array | None = _optional(reply, "probabilities")
-        self.discounts: Array | None = _optional(reply, "discounts")
-        self.step_ids: Array | None = _optional(reply, "step_ids")
+        self._layout, self._fields, notes = read_rows(reply)
+        self.data: dict[Any, Any] = self._layout.schema.structure.fill(self._fields) if self._layout else {}
+        self.ids: Array = notes["ids"]
+        self.probabilities: Array | None = notes.get("probabilities")
+        self.discounts: Array | None = notes.get("discounts")
+        self.step_ids: Array | None = notes.get("step_ids")
         self.valid: Array | None = None if self.step_ids is None else self.step_ids >= 0
         self._least_probability: float = reply.get("least_probability", 0.0)
-        self._reward: str | None = reply.get("reward")  # The field that `discounts` is shaped like.
+        self._reward: str | None = reply.get("parts", [reply])[0].get("reward")  # `discounts` is shaped like it.
         self._update = update
 
     def __getitem__(self, name: Any) -> Any:
@@ -78,9 +67,28 @@ class Batch:
         least = self.probabilities.min() if normalize == "batch" else self._least_probability
         return ((least / self.probabilities) ** beta).astype(np.float32)
 
-    def update_priorities(self, priorities: Any) -> None:
+    def update_priorities(self, priorities: Any) -> Any:
         """Sets one priority for each row. For a batch from `batches` it travels with the next request."""
-        self._update(self.ids, priorities)
+        return self._update(self.ids, priorities)
+
+    def padded(self, name: str, *, fill: Any = 0, length: int | None = None) -> tuple[Array, Array]:
+        """A field of variable length as one array, filled up to `length` or the longest value, and the lengths."""
+        field = self._layout.schema.fields.get(name) if self._layout else None
+        if field is None or not field.varies or field.text:
+            raise InvalidRequest(f"'{name}' is not an array field of variable length")
+        rows = self._fields[name]
+        timed = bool(rows) and isinstance(rows[0], list)
+        values = [step for window in rows for step in window] if timed else rows
+        lengths = np.array([len(value) for value in values], np.int64)
+        longest = int(lengths.max(initial=0))
+        if length is not None and length < longest:
+            raise InvalidRequest(f"field '{name}' has a value of length {longest}, which does not fit {length}")
+        filler = cast(as_array(fill, "fill"), field.dtype, f"field '{name}'")
+        array = np.full((len(values), longest if length is None else length, *field.shape), filler)
+        for row, value in zip(array, values, strict=True):
+            row[: len(value)] = value
+        leading = (len(rows), len(rows[0])) if timed else (len(rows),)
+        return array.reshape(leading + array.shape[1:]), lengths.reshape(leading)
 
     def merge_axes(self, *axes: Literal["batch", "time", "agent"], shared: Iterable[str] = ()) -> "Batch":
         """A copy whose first axis is the named ones, merged in that order, with ids, weights and the rest to match.
@@ -100,7 +108,8 @@ class Batch:
             if not schema.under(name):
                 raise InvalidRequest(f"shared names '{name}', which is not among {', '.join(schema.fields)}")
             common.update(schema.under(name))
-        per_agent = {name: field.shape for name, field in schema.fields.items() if field.shape and name not in common}
+        common.update(name for name, field in schema.fields.items() if field.varies or not field.shape)
+        per_agent = {name: field.shape for name, field in schema.fields.items() if name not in common}
         sizes = {"batch": len(self), "time": layout.length, "agent": count_agents(per_agent) if "agent" in axes else 0}
 
         def merged(array: Any, timed: bool = False, name: str | None = None) -> Any:
@@ -122,7 +131,3 @@ class Batch:
 
 def _refuse_merged_update(ids: Array, priorities: Any) -> None:
     raise InvalidRequest("a row has one priority: reduce over the merged axes and update the original batch")
-
-
-def _optional(reply: Reply, name: str) -> Array | None:
-    return owned(reply[name]) if name in reply else None

@@ -3,26 +3,34 @@
 from collections.abc import Iterable
 from typing import Any, overload
 
-from .batch import Batch, Updated
-from .calls import BufferCalls, checked_count
+from .batch import Batch
+from .calls.rows import BufferCalls, Updated
+from .calls.sampling import Sampler, checked_prefetch, sample_call
+from .calls.steps import Steps
+from .driver import Driver
 from .prefetch import Batches
 from .protocol.arrays import Array
 from .protocol.errors import InvalidRequest
-from .retry import Call, Reply
-from .transport import Transport
+from .retry import Reply
 from .writer import VectorWriter, Writer
 
 
 class Buffer:
     """A handle on a name. Safe across threads, `fork` and pickling."""
 
-    def __init__(self, transport: Transport, info: Reply) -> None:
-        self._transport = transport
-        self._calls = BufferCalls(info)
+    def __init__(self, driver: Driver, calls: BufferCalls) -> None:
+        self._driver = driver
+        self._calls = calls
+        self._sampler = Sampler(calls)
 
     @property
     def name(self) -> str:
         return self._calls.name
+
+    @property
+    def shards(self) -> list["Buffer"]:
+        """Each server's part as a buffer of its own."""
+        return [Buffer(Driver([server]), BufferCalls(self._calls.summary, 1)) for server in self._driver.transports]
 
     def append(
         self, rows: Any, *, priorities: Any = None, stream: str | None = None, timeout: float | None = None
@@ -31,15 +39,7 @@ class Buffer:
 
         With `stream` the rows are consecutive steps that continue the stream of that name.
         """
-        try:
-            chunk = self._calls.pack(rows, priorities, stream)
-        except InvalidRequest:
-            self._refresh()  # The buffer may have been replaced since we learned its schema.
-            chunk = self._calls.pack(rows, priorities, stream)
-        sender = self._transport.take_sender()
-        reply = self._transport.call(self._calls.append(chunk, sender, timeout))
-        self._transport.give_back(sender)
-        return self._calls.appended(reply)
+        return self._driver.run(self._calls.append(rows, priorities, stream, timeout))
 
     @overload
     def writer(self) -> Writer: ...
@@ -52,36 +52,50 @@ class Buffer:
         With `num_envs`, `autoreset` is required. "next_step" drops the filler row that follows an episode's end;
         "same_step" and "disabled" store every row.
         """
-        self._refresh()
-        if num_envs is not None:
-            return VectorWriter(self._transport, self._calls, num_envs, autoreset)
-        if autoreset is not None:
+        if num_envs is None and autoreset is not None:
             raise InvalidRequest("autoreset needs num_envs")
-        return Writer(self._transport, self._calls)
+        transport = self._driver.transports[self._driver.run(self._calls.place_writer())]
+        if num_envs is None:
+            return Writer(transport, self._calls)
+        return VectorWriter(transport, self._calls, num_envs, autoreset)
 
     def sample(
-        self, batch_size: int, *, n_step: int = 1, gamma: float | None = None, timeout: float | None = None
+        self,
+        batch_size: int,
+        *,
+        n_step: int = 1,
+        gamma: float | None = None,
+        min_version: int | None = None,
+        timeout: float | None = None,
     ) -> Batch:
-        """Draws rows with replacement, after waiting for `min_size` of them. `gamma` adds `discounts`."""
-        return self._batch(self._calls.sample(batch_size, n_step, gamma, timeout))
+        """Draws rows with replacement, or takes a queue's oldest, after waiting for `min_size` of them.
+
+        `gamma` adds `discounts`. Rows whose `version` field is below `min_version` are passed over.
+        """
+        call = sample_call(self._calls, batch_size, timeout, n_step=n_step, gamma=gamma, min_version=min_version)
+        return self._batch(self._sampler.sample(call))
 
     def batches(
         self,
         batch_size: int,
         *,
-        prefetch: int = 2,
+        prefetch: int | None = None,
         n_step: int = 1,
         gamma: float | None = None,
+        min_version: int | None = None,
         timeout: float | None = None,
     ) -> Batches:
-        """The learner's fast path: endless batches, `prefetch` of them requested ahead."""
-        call = self._calls.sample(batch_size, n_step, gamma, timeout)
-        return Batches(self._transport, self._calls, call, checked_count(prefetch, "prefetch", least=0))
+        """The learner's fast path: endless batches, `prefetch` of them requested ahead (2; none from a queue)."""
+        call = sample_call(self._calls, batch_size, timeout, n_step=n_step, gamma=gamma, min_version=min_version)
+        return Batches(self._driver, self._calls, self._sampler, call, checked_prefetch(self._calls, prefetch))
 
     def update_priorities(self, ids: Any, priorities: Any) -> Updated:
         """For a repeated id the last value wins. Rows that are gone count as stale."""
-        reply = self._transport.call(self._calls.update_priorities(self._calls.priority_update(ids, priorities)))
-        return Updated(reply["applied"], reply["stale"])
+        return self._driver.run(self._calls.send_priorities(self._calls.priority_update(ids, priorities)))
+
+    def update(self, ids: Any, rows: Any) -> Updated:
+        """Overwrites the fields named in `rows`, whose leading axes are those of `ids` (say, `batch.step_ids`)."""
+        return self._driver.run(self._calls.update(ids, rows))
 
     def get(self, ids: Any) -> Batch:
         """Rows by id. Raises NotFound if one is gone."""
@@ -93,25 +107,20 @@ class Buffer:
 
     def info(self, fields: Iterable[str] = ()) -> dict[str, Any]:
         """Settings, schema, size, bytes, counters, rates, who waits, and episode statistics with those of `fields`."""
-        return self._transport.call(self._calls.info(fields))
+        return self._driver.run(self._calls.info(fields))
 
     def clear(self) -> None:
         """Drops every row. Settings and schema stay."""
-        self._transport.call(self._calls.clear())
+        self._driver.run(self._calls.clear())
 
     def __len__(self) -> int:
-        return self._refresh()["size"]
+        return self._driver.run(self._calls.refresh())["size"]
 
     def __bool__(self) -> bool:
         return True
 
     def __repr__(self) -> str:
-        return f"<replaybank buffer '{self.name}' at {self._transport.url}>"
+        return f"<replaybank buffer '{self.name}' at {self._driver.url}>"
 
-    def _refresh(self) -> Reply:
-        summary = self._transport.call(self._calls.summary())
-        self._calls.learn(summary)
-        return summary
-
-    def _batch(self, call: Call) -> Batch:
-        return Batch(self._transport.call(call), self.update_priorities)
+    def _batch(self, steps: Steps[Reply]) -> Batch:
+        return Batch(self._driver.run(steps), self.update_priorities)

@@ -4,12 +4,13 @@ import argparse
 import json
 import os
 import sys
+from contextlib import suppress
 from typing import Any
 
 from . import __version__, report
 from .client import Client, connect
 from .local import server_command
-from .protocol.errors import ReplayError
+from .protocol.errors import Conflict, ReplayError
 
 
 def _ls(client: Client, arguments: argparse.Namespace) -> tuple[Any, str]:
@@ -25,7 +26,8 @@ def _info(client: Client, arguments: argparse.Namespace) -> tuple[Any, str]:
 def _rm(client: Client, arguments: argparse.Namespace) -> tuple[Any, str]:
     names = list(dict.fromkeys(arguments.names))
     for name in names:  # A mistyped name stops the command before anything is deleted.
-        client.buffer(name, timeout=0)
+        with suppress(Conflict):  # A damaged buffer can be deleted too.
+            client.buffer(name, timeout=0)
     for name in names:
         client.delete(name)
     return {"deleted": names}, f"Deleted {', '.join(names)}."
@@ -36,6 +38,10 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"replaybank {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     commands.add_parser("serve", help="run the server (see serve --help)")
+    summary = "rebuild a damaged buffer from its readable rows, while the server is stopped"
+    salvage = commands.add_parser("salvage", help=summary, description=summary)
+    salvage.add_argument("name")
+    salvage.add_argument("--data-dir", help="as for serve")
     shared = argparse.ArgumentParser(add_help=False)
     shared.add_argument("--url", help="the server [REPLAYBANK_URL, or http://127.0.0.1:8470]")
     shared.add_argument("--token", help="its token [REPLAYBANK_TOKEN]")
@@ -56,12 +62,19 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _become_server(flags: list[str]) -> None:
+    command = server_command()
+    os.execv(command[0], [*command, *flags])
+
+
 def main() -> None:
     try:
         if sys.argv[1:2] == ["serve"]:
-            command = server_command()
-            os.execv(command[0], [*command, *sys.argv[2:]])
+            _become_server(sys.argv[2:])
         arguments = _parser().parse_args()
+        if "data_dir" in arguments:
+            place = [f"--data-dir={arguments.data_dir}"] if arguments.data_dir else []
+            _become_server([f"--salvage={arguments.name}", *place])
         client = connect(arguments.url, token=arguments.token, timeout=arguments.timeout, ca_file=arguments.ca_file)
         result, text = arguments.run(client, arguments)
     except ReplayError as error:

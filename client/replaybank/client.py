@@ -1,74 +1,62 @@
 """The names on a server."""
 
 import os
-from collections.abc import Mapping, Sequence
-from typing import Any, Literal, Self
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, Self, Unpack
 
-from . import calls
-from .address import DEFAULT_URL, Address
+from .address import addresses
 from .buffer import Buffer
+from .calls import names, parameters
+from .driver import Driver
+from .protocol.errors import InvalidRequest
 from .retry import checked_timeout
-from .sequences import Sequences
 from .transport import Transport
+
+if TYPE_CHECKING:
+    from .aio import AsyncClient
 
 
 class Client:
     """Safe across threads, `fork` and pickling. Make one with `connect` or `local`."""
 
-    def __init__(self, transport: Transport) -> None:
-        self._transport = transport
+    def __init__(self, driver: Driver) -> None:
+        self._driver = driver
+        self._shards = len(driver.transports)
 
     @property
     def url(self) -> str:
-        return self._transport.url
+        """Shards are separated by commas."""
+        return self._driver.url
 
-    def create(
-        self,
-        name: str,
-        *,
-        capacity: int,
-        kind: Literal["circular", "prioritized"] = "circular",
-        if_exists: Literal["error", "resume", "replace"] = "error",
-        alpha: float = 0.6,
-        eps: float = 1e-6,
-        min_size: int | None = None,
-        schema: Any = None,
-        roles: Mapping[str, str | Sequence[str]] | None = None,
-        sequences: Sequences | None = None,
-        max_bytes: int | str | None = None,
-        seed: int | None = None,
-    ) -> Buffer:
-        """Makes a buffer. `resume` keeps an existing one's rows and applies changed tuning; `replace` drops them."""
-        call = calls.create(
-            name,
-            capacity=capacity,
-            kind=kind,
-            if_exists=if_exists,
-            alpha=alpha,
-            eps=eps,
-            min_size=min_size,
-            schema=schema,
-            roles=roles,
-            sequences=sequences,
-            max_bytes=max_bytes,
-            seed=seed,
-        )
-        return Buffer(self._transport, self._transport.call(call))
+    def create(self, name: str, *, capacity: int, **settings: Unpack[names.Settings]) -> Buffer:
+        """Makes a buffer, by default a circular one.
+
+        If the name is taken, `if_exists="resume"` keeps its rows and applies new tuning; `"replace"` drops them.
+        """
+        return Buffer(self._driver, self._driver.run(names.create(self._shards, name, capacity, **settings)))
 
     def buffer(self, name: str, *, timeout: float | None = None) -> Buffer:
         """Waits until the buffer exists, so that actors may start before the learner."""
-        return Buffer(self._transport, self._transport.call(calls.find(name, timeout)))
+        return Buffer(self._driver, self._driver.run(names.find(self._shards, name, timeout)))
 
     def buffers(self) -> dict[str, dict[str, Any]]:
-        """A summary of each buffer, by name."""
-        return {info["name"]: info for info in self._transport.call(calls.list_buffers())["buffers"]}
+        """Each buffer's info, without the episode statistics, by name."""
+        return self._driver.run(names.list_buffers(self._shards))
 
     def delete(self, name: str) -> None:
-        self._transport.call(calls.delete(name))
+        self._driver.run(names.delete(self._shards, name))
+
+    def publish(self, name: str, tree: Any) -> int:
+        """Stores policy parameters: nested dicts, lists and tuples of arrays or tensors. Returns their version."""
+        return self._driver.run(parameters.publish(self._shards, name, tree))
+
+    def fetch(self, name: str, *, newer_than: int | None = None) -> tuple[int, Any] | None:
+        """The latest `(version, tree)`, or None if there is nothing newer. It never waits for a version."""
+        return self._driver.run(parameters.fetch(self._shards, name, newer_than))
 
     def close(self) -> None:
         """Closes the idle connections."""
-        self._transport.close()
+        self._driver.close()
 
     def __enter__(self) -> Self:
         return self
@@ -81,16 +69,32 @@ class Client:
 
 
 def connect(
-    url: str | None = None,
+    url: str | Sequence[str] | None = None,
     *,
     token: str | None = None,
     timeout: float | None = 60,
     ca_file: str | os.PathLike[str] | None = None,
 ) -> Client:
-    """A client of the server at `url`. Nothing is sent until the first call.
+    """A client of the server at `url`, or of the shards in a list of URLs. Nothing is sent until the first call.
 
     Defaults come from REPLAYBANK_URL, REPLAYBANK_TOKEN and REPLAYBANK_CA_FILE. `timeout` is how long an unreachable
     server is retried. `ca_file` holds the certificates to trust in place of the system's.
     """
-    address = Address.parse(url or os.environ.get("REPLAYBANK_URL") or DEFAULT_URL, token, ca_file)
-    return Client(Transport(address, checked_timeout(timeout)))
+    patience = checked_timeout(timeout)
+    return Client(Driver([Transport(address, patience) for address in addresses(url, token, ca_file)]))
+
+
+def connect_async(
+    url: str | None = None,
+    *,
+    token: str | None = None,
+    timeout: float | None = 60,
+    ca_file: str | os.PathLike[str] | None = None,
+) -> "AsyncClient":
+    """As `connect`, for asyncio and one server."""
+    from .aio import AsyncClient  # httpx would double the time that `import replaybank` takes.
+
+    address, *others = addresses(url, token, ca_file)
+    if others:
+        raise InvalidRequest("the asyncio client takes one URL; for shards use rb.connect")
+    return AsyncClient(address, checked_timeout(timeout))

@@ -9,6 +9,7 @@ from typing import Any
 
 from .address import Address
 from .client import Client
+from .driver import Driver
 from .protocol.errors import ReplayError, Unavailable
 from .transport import Transport
 
@@ -28,13 +29,13 @@ def server_command() -> list[str]:
 class LocalClient(Client):
     """A client that owns its server. A forked or unpickled copy only uses it."""
 
-    def __init__(self, transport: Transport, server: subprocess.Popen[str]) -> None:
-        super().__init__(transport)
+    def __init__(self, driver: Driver, server: subprocess.Popen[str]) -> None:
+        super().__init__(driver)
         self._server = server
         self._owner = os.getpid()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Client, (self._transport,)
+        return Client, (self._driver,)
 
     @property
     def pid(self) -> int:
@@ -45,7 +46,7 @@ class LocalClient(Client):
         """Stops the server, which removes its temporary storage."""
         super().close()
         if os.getpid() == self._owner:
-            self._transport.patience = 0.0  # It will not come back.
+            self._driver.transports[0].patience = 0.0  # It will not come back.
             _stop(self._server)
 
 
@@ -72,7 +73,7 @@ def local(**settings: Any) -> LocalClient:
             url = server.stdout.readline().strip()
         if not url:
             raise Unavailable(f"the local server ended with status {server.wait()}; its message is on stderr")
-        return LocalClient(Transport(Address.parse(url, token, settings.get("tls_cert")), 60.0), server)
+        return LocalClient(Driver([Transport(Address.parse(url, token, settings.get("tls_cert")), 60.0)]), server)
     except BaseException:
         _stop(server)
         raise

@@ -2,10 +2,10 @@
 
 import math
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
-from .protocol.arrays import Array
 from .protocol.errors import InvalidRequest
 
 AXES = ("batch", "time", "agent")
@@ -20,8 +20,12 @@ def count_agents(shapes: Mapping[str, tuple[int, ...]]) -> int:
     return next(iter(sizes))
 
 
-def merge(array: Array, has: list[str], merged: Mapping[str, int]) -> Array:
+def merge(array: Any, has: list[str], merged: Mapping[str, int]) -> Any:
     """`array`, whose leading axes are `has`, with the `merged` ones as its first axis. Those it lacks are repeated."""
+    if isinstance(array, list):  # Values of variable length: merge their positions.
+        values = [step for window in array for step in window] if "time" in has else array
+        places = np.arange(len(values)).reshape((len(array), -1)[: len(has)])
+        return np.fromiter(values, object, len(values))[merge(places, has, merged)].tolist()
     missing = [axis for axis in merged if axis not in has]
     array = array.reshape((1,) * len(missing) + array.shape)
     order = missing + has

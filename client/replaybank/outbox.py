@@ -8,11 +8,12 @@ from collections import deque
 
 import numpy as np
 
-from .calls import BufferCalls
+from .calls.rows import BufferCalls, Sender
 from .protocol.chunk import Chunk
-from .protocol.errors import ReplayError, Timeout, Unavailable
+from .protocol.errors import InvalidRequest, ReplayError, Timeout, Unavailable
 from .protocol.packer import Packer
-from .transport import Exchange, Sender, Transport
+from .retry import Reply
+from .transport import Exchange, Transport
 
 logger = logging.getLogger("replaybank")
 
@@ -24,6 +25,18 @@ _IDLE_SECONDS = 1.0
 _EXIT_SECONDS = 5.0
 
 
+def _rows_per_chunk(settings: Reply, rows_at_once: int) -> float:
+    """A long backlog would hide a ratio or a full queue from the actor, who would go on with an old policy."""
+    if settings["kind"] == "queue":
+        capacity = settings["capacity"]
+        if rows_at_once > capacity:
+            raise InvalidRequest(f"a step of {rows_at_once} environments does not fit a queue of {capacity} rows")
+        return max(min(capacity // 2, capacity - rows_at_once + 1), 1)
+    if settings["samples_per_insert"]:
+        return max(settings["slack"] // settings["samples_per_insert"], rows_at_once)
+    return math.inf
+
+
 class Outbox:
     """Sends chunks in order, one at a time, and keeps each until it is acknowledged.
 
@@ -32,11 +45,13 @@ class Outbox:
     the program ends are sent.
     """
 
-    def __init__(self, transport: Transport, calls: BufferCalls) -> None:
+    def __init__(self, transport: Transport, calls: BufferCalls, rows_at_once: int) -> None:
         self._transport = transport
         self._calls = calls
         self._sender = Sender()
-        self._chunk_bytes = min(_CHUNK_BYTES, calls.max_body // 4)
+        self._chunk_bytes = min(_CHUNK_BYTES, calls.summary["max_body"] // 4)
+        self._chunk_rows = _rows_per_chunk(calls.summary, rows_at_once)
+        self._seal_bytes = 0.0  # Where either of the two is reached.
         self.filling = threading.Lock()  # Guards the chunks.
         self._packer: Packer | None = None
         self._has_blocks = False
@@ -58,6 +73,7 @@ class Outbox:
         """Sets the packer of the rows to come. Call with `filling` held."""
         self._seal()
         self._packer, self._has_blocks = packer, bool(packer.schema.groups)
+        self._seal_bytes = min(self._chunk_bytes, self._chunk_rows * packer.schema.record.itemsize)
 
     def put(self, rows: bytes | memoryview) -> None:
         """Takes packed rows. Call with `filling` held."""
@@ -66,7 +82,7 @@ class Outbox:
             self._keep_serving()
         self._open_bytes += len(rows)
         self._open.append(rows)
-        if self._open_bytes + (self._has_blocks and self._packer.block_bytes) >= self._chunk_bytes:  # type: ignore[union-attr]
+        if self._open_bytes >= self._seal_bytes or (self._has_blocks and self._blocks_fill_a_chunk()):
             self._seal()
 
     def nudge(self) -> None:
@@ -84,17 +100,24 @@ class Outbox:
             self._seal()
         self._drain(0, timeout)
 
+    def _blocks_fill_a_chunk(self) -> bool:
+        return self._packer is not None and self._open_bytes + self._packer.block_bytes >= self._chunk_bytes
+
     def _seal(self) -> None:
         if self._open and self._packer:
             rows = np.frombuffer(b"".join(self._open), np.uint8).reshape(-1, self._packer.schema.record.itemsize)
             chunk = self._packer.chunk(rows)
-            size = chunk.nbytes
+            size = self._weight(chunk)
             # No call comes between these lines, so neither can a Ctrl-C.
             self._open, self._open_bytes, self.due = [], 0, 0.0
             self._sealed_bytes += size
             self.blocked |= self._sealed_bytes >= BACKLOG_BYTES
             self._sealed.append(chunk)
             self._packer.clear()
+
+    def _weight(self, chunk: Chunk) -> int:
+        """Its share of the backlog, which two chunks fill where the server paces its writers."""
+        return max(chunk.nbytes, math.ceil(BACKLOG_BYTES * len(chunk) / (2 * self._chunk_rows)))
 
     def _drain(self, keep_bytes: int, timeout: float) -> None:
         deadline = time.monotonic() + timeout
@@ -140,10 +163,10 @@ class Outbox:
                 raise
             if reply is None:
                 return
-            self._calls.appended(reply)
+            self._calls.note_appended(reply)
             self._acknowledged_at, timeout = time.monotonic(), 0.0
             with self.filling:
-                self._sealed_bytes -= self._sealed[0].nbytes
+                self._sealed_bytes -= self._weight(self._sealed[0])
                 self._exchange = None
                 self._sealed.popleft()
 
@@ -155,7 +178,7 @@ class Outbox:
             if not self._sealed:
                 self.due = (self._opened_at if self._open else now) + _LINGER_SECONDS
                 return None
-        self._exchange = Exchange(self._transport, self._calls.append(self._sealed[0], self._sender, None))
+        self._exchange = Exchange(self._transport, self._calls.append_call(self._sealed[0], self._sender, None))
         return self._exchange
 
     def _keep_serving(self) -> None:

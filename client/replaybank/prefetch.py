@@ -1,6 +1,5 @@
 """The learner's loop: requests are sent ahead, and priority updates ride on them."""
 
-import dataclasses
 import logging
 import queue
 import threading
@@ -12,16 +11,16 @@ from typing import Any, Self
 import numpy as np
 
 from .batch import Batch
-from .calls import BufferCalls
+from .calls.rows import BufferCalls, PriorityUpdate
+from .calls.sampling import Reader, Sampler
+from .driver import GOODBYE_SECONDS, Driver, Running
 from .forks import restart_in_children
 from .protocol.arrays import Array
 from .protocol.errors import ReplayError
-from .retry import Call
-from .transport import Exchange, Transport
+from .retry import Call, Reply
 
 logger = logging.getLogger("replaybank")
 
-_GOODBYE_SECONDS = 2.0
 # A smaller batch waits in the socket's buffer and is decoded faster than a thread could hand it over.
 _THREAD_BYTES = 2**22
 _RECEIVERS = 2
@@ -31,9 +30,9 @@ _POLL_SECONDS = 0.1
 class Batches:
     """An endless iterator of `Batch`. It goes on after an error, and sends its last updates when closed or dropped."""
 
-    def __init__(self, transport: Transport, calls: BufferCalls, call: Call, prefetch: int) -> None:
+    def __init__(self, driver: Driver, calls: BufferCalls, sampler: Sampler, call: Call, prefetch: int) -> None:
         # Batches refer to the pipeline, not to us, so leaving a `for` loop drops us even while its batch lives on.
-        self._pipeline = _Pipeline(transport, calls, call, prefetch)
+        self._pipeline = _Pipeline(driver, calls, Reader(calls) if calls.kind == "queue" else sampler, call, prefetch)
         weakref.finalize(self, self._pipeline.close_quietly)
 
     def __iter__(self) -> Self:
@@ -42,35 +41,43 @@ class Batches:
     def __next__(self) -> Batch:
         return self._pipeline.next()
 
+    @property
+    def min_version(self) -> int | None:
+        """May be raised between batches. Batches that were requested under another bound are dropped."""
+        return self._pipeline.call.message.get("min_version")
+
+    @min_version.setter
+    def min_version(self, version: int | None) -> None:
+        if version != self.min_version:
+            self._pipeline.change(min_version=version)
+
     def close(self) -> None:
         self._pipeline.close()
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *exception: object) -> None:
-        self.close()
+    def __exit__(self, kind: type[BaseException] | None, *exception: object) -> None:
+        self._pipeline.close_quietly() if kind else self._pipeline.close()
 
 
 class _Ahead:
     """One batch that was asked for. A large one is received and decoded by a thread, during the learner's step."""
 
-    def __init__(self, exchange: Exchange, update: Callable[[Array, Any], None]) -> None:
-        self.call = exchange.call
-        self._exchange = exchange
-        self._update = update
+    def __init__(self, running: Running[Reply], update: PriorityUpdate | None, make: Callable[[Reply], Batch]) -> None:
+        self.update = update
+        self._running = running
+        self._make = make
         self._outcome: queue.SimpleQueue[Batch | Exception] | None = None
         self._abandoned = False
 
-    def start(self, jobs: "queue.SimpleQueue[_Ahead | None] | None") -> None:
-        self._exchange.start()
-        if jobs:
-            self._outcome = queue.SimpleQueue()
-            jobs.put(self)
+    def hand_to(self, jobs: "queue.SimpleQueue[_Ahead | None]") -> None:
+        self._outcome = queue.SimpleQueue()
+        jobs.put(self)
 
     def batch(self) -> Batch:
         if self._outcome is None:
-            return Batch(self._exchange.finish(), self._update)
+            return self._make(self._running.finish())
         outcome = self._outcome.get()
         if isinstance(outcome, Exception):
             raise outcome
@@ -79,17 +86,18 @@ class _Ahead:
     def abandon(self) -> None:
         self._abandoned = True
         if self._outcome is None:
-            self._exchange.abandon()
+            self._running.abandon()
 
     def receive(self) -> None:
         assert self._outcome is not None
         try:
             while not self._abandoned:
-                if (reply := self._exchange.poll(_POLL_SECONDS, connect=True)) is not None:
-                    return self._outcome.put(Batch(reply, self._update))
-            self._exchange.abandon()
+                if self._running.done:
+                    return self._outcome.put(self._make(self._running.finish()))
+                self._running.advance(_POLL_SECONDS)
         except Exception as error:
             self._outcome.put(error)
+        self._running.abandon()
 
 
 def _receive(jobs: "queue.SimpleQueue[_Ahead | None]") -> None:
@@ -100,20 +108,20 @@ def _receive(jobs: "queue.SimpleQueue[_Ahead | None]") -> None:
 
 
 class _Pipeline:
-    def __init__(self, transport: Transport, calls: BufferCalls, call: Call, prefetch: int) -> None:
-        self._transport = transport
+    def __init__(self, driver: Driver, calls: BufferCalls, source: Sampler | Reader, call: Call, prefetch: int) -> None:
+        self.call = call
+        self._driver = driver
         self._calls = calls
-        self._call = call
+        self._source = source
         self._prefetch = prefetch
         self._closed = False
-        self._in_flight: deque[_Ahead] = deque()
         self._start_afresh()
         restart_in_children(self)
 
     def _start_afresh(self) -> None:
-        self._recall()
-        self._updates: deque[dict[str, Array]] = deque()
-        self._lock = threading.Lock()
+        self._in_flight: deque[_Ahead] = deque()
+        self._updates: deque[PriorityUpdate] = deque()
+        self._lock = threading.RLock()
         self._jobs: queue.SimpleQueue[_Ahead | None] | None = None
 
     def next(self) -> Batch:
@@ -128,56 +136,63 @@ class _Pipeline:
                     self._start_receivers()
                 self._request(self._prefetch)
             except BaseException:
-                self._updates.extendleft(reversed(self._recall()))
+                self._recall()
                 raise
         return batch
 
+    def change(self, **options: Any) -> None:
+        with self._lock:
+            self._recall()
+            self.call = Call("POST", self.call.path, self.call.message | options, self.call.wait)
+
     def close(self, patience: float | None = None) -> None:
         with self._lock:
-            self._closed = True
-            self._updates.extendleft(reversed(self._recall()))
+            was_open, self._closed = not self._closed, True
+            self._recall()
             if self._jobs:
                 self._jobs.put(None)
-        self._send_updates(patience)
+            if update := self._take_updates():
+                self._driver.run(self._calls.send_priorities(update), patience)
+            if was_open and isinstance(self._source, Reader):
+                self._driver.run(self._source.close(), patience)
 
     def close_quietly(self) -> None:
         try:
-            self.close(min(self._transport.patience, _GOODBYE_SECONDS))
+            self.close(min(self._driver.transports[0].patience, GOODBYE_SECONDS))
         except ReplayError as error:
-            logger.info("the last priority updates for buffer '%s' were not sent: %s", self._calls.name, error)
+            logger.info("the last updates for buffer '%s' were not sent: %s", self._calls.name, error)
+
+    def _batch(self, reply: Reply) -> Batch:
+        return Batch(reply, self._update)
 
     def _update(self, ids: Array, priorities: Any) -> None:
         self._updates.append(self._calls.priority_update(ids, priorities))
         if self._closed:
-            self._send_updates(None)
+            self.close()
 
     def _request(self, count: int) -> None:
         while len(self._in_flight) < count:
-            call = self._call
-            if self._updates:
-                call = dataclasses.replace(call, message={**call.message, "update": self._take_updates()})
-            self._in_flight.append(_Ahead(Exchange(self._transport, call), self._update))
-            self._in_flight[-1].start(self._jobs)
+            update = self._take_updates()
+            ahead = _Ahead(Running(self._driver, self._source.sample(self.call, update)), update, self._batch)
+            self._in_flight.append(ahead)
+            if self._jobs:
+                ahead.hand_to(self._jobs)
 
     def _start_receivers(self) -> None:
         self._jobs = queue.SimpleQueue()
         for _ in range(min(self._prefetch, _RECEIVERS)):
             threading.Thread(target=_receive, args=(self._jobs,), name="replaybank-prefetch", daemon=True).start()
 
-    def _recall(self) -> list[dict[str, Array]]:
-        """Abandons the requests in flight and returns their updates, which the server may not have seen."""
-        recalled, self._in_flight = self._in_flight, deque()
-        for ahead in recalled:
+    def _recall(self) -> None:
+        """Abandons the requests in flight and takes back their updates, which the server may not have seen."""
+        while self._in_flight:
+            ahead = self._in_flight.pop()
             ahead.abandon()
-        return [ahead.call.message["update"] for ahead in recalled if "update" in ahead.call.message]
+            if ahead.update:
+                self._updates.appendleft(ahead.update)
 
-    def _take_updates(self) -> dict[str, Array]:
+    def _take_updates(self) -> PriorityUpdate | None:
         updates = [self._updates.popleft() for _ in range(len(self._updates))]
-        if len(updates) == 1:
-            return updates[0]
+        if len(updates) < 2:
+            return updates[0] if updates else None
         return {part: np.concatenate([update[part] for update in updates]) for part in ("ids", "priorities")}
-
-    def _send_updates(self, patience: float | None) -> None:
-        with self._lock:
-            if self._updates:
-                Exchange(self._transport, self._calls.update_priorities(self._take_updates()), patience).finish()

@@ -7,6 +7,18 @@ import numpy as np
 
 from .protocol.limits import format_size
 
+_OPTIONAL = (
+    "min_size",
+    "max_bytes",
+    "samples_per_insert",
+    "slack",
+    "balance",
+    "unacknowledged",
+    "seed",
+    "roles",
+    "sequences",
+)
+
 
 def printable(text: str) -> str:
     """Field names come from users, and must not reach a terminal as escape codes."""
@@ -52,8 +64,9 @@ def buffer_page(info: dict[str, Any]) -> str:
         ("kind", info["kind"]),
         ("rows", f"{info['size']:,} of {info['capacity']:,}"),
         ("memory", "{} stored, {} raw".format(*(format_size(info["bytes"][key]) for key in ("stored", "raw")))),
+        ("disk", format_size(info["bytes"]["disk"]) + " (not durable)" * (not info["durable"])),
         *((key, info[key]) for key in ("alpha", "eps") if info["kind"] == "prioritized"),
-        *((key, info[key]) for key in ("min_size", "seed", "roles", "sequences") if info[key] not in (None, {})),
+        *((key, info[key]) for key in _OPTIONAL if info[key] not in (None, {})),
         ("episodes", info["episodes"]["count"]),
         *((key, f"{count:,} ({_text(info['rates'][key])}/s)") for key, count in info["counters"].items()),
         *(

@@ -4,7 +4,6 @@ import logging
 import math
 import numbers
 import random
-import ssl
 import time
 from dataclasses import dataclass, field
 from typing import Any
@@ -24,12 +23,16 @@ Reply = dict[str, Any]
 
 @dataclass(slots=True)
 class Call:
-    """A request that is safe to send twice. `wait` is how long the server may hold it; None if it never does."""
+    """A request that is safe to send twice. `wait` is how long the server may hold it; None if it never does.
+
+    An `optional` one is given up quickly if other shards answer.
+    """
 
     method: str
     path: str
     message: dict[str, Any] = field(default_factory=dict)
     wait: float | None = None
+    optional: bool = False
 
 
 def checked_timeout(timeout: float | None) -> float:
@@ -43,7 +46,7 @@ def checked_timeout(timeout: float | None) -> float:
 class Attempts:
     """The attempts at one call. An unreachable server is retried for `patience` seconds."""
 
-    def __init__(self, call: Call, url: str, patience: float) -> None:
+    def __init__(self, call: Call, url: str, patience: float, silence: float | None = None) -> None:
         self._call = call
         self._url = url
         self._patience = patience
@@ -51,7 +54,8 @@ class Attempts:
         self._failing_since: float | None = None
         self._failures = 0
         self._waited = False
-        self.silence = max(patience, 1.0)  # How long the current attempt may hear nothing.
+        self._grace = silence or max(patience, 1.0)
+        self.silence = self._grace  # How long the current attempt may hear nothing.
 
     def request(self) -> tuple[str, str, list[wire.Bytes]]:
         call, message = self._call, self._call.message
@@ -62,7 +66,7 @@ class Attempts:
             if self._waited:
                 message["waited"] = elapsed
                 message.pop("update", None)  # The server applied it before it began to wait.
-            self.silence = timeout + max(self._patience, 1.0)
+            self.silence = timeout + self._grace
         if call.method in ("GET", "DELETE"):
             query = urlencode({name: value for name, value in message.items() if value is not None}, doseq=True)
             return call.method, f"{call.path}?{query}", []
@@ -97,9 +101,9 @@ class Attempts:
         if self._failures == 1 and not silent_for:
             return 0.0
         left = self._failing_since + self._patience - now
-        if left <= 0 or self._wait_is_over() or isinstance(failure, ssl.SSLCertVerificationError):
+        if left <= 0 or self._wait_is_over() or "CERTIFICATE_VERIFY_FAILED" in str(failure):
             raise errors.Unavailable(f"cannot reach {self._url}: {failure}") from failure
-        if self._failures == 9 and self._patience < math.inf:
+        if self._failures == 9 and WAIT_SLICE < left < math.inf:
             logger.warning("cannot reach %s (%s); trying for another %.0f s", self._url, failure, left)
         return min(left, 0.5, 0.005 * 2 ** min(self._failures, 8)) * random.SystemRandom().uniform(0.5, 1)
 

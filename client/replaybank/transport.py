@@ -1,7 +1,6 @@
 """Calls to one server over pooled connections, blocking or not."""
 
 import math
-import secrets
 import time
 import weakref
 from collections import deque
@@ -17,14 +16,6 @@ _LONGEST_BLOCK = 3600.0
 _PAUSE_AFTER_ERROR = 0.2
 
 
-class Sender:
-    """A writer id and its sequence numbers, by which the server recognises a repeated request."""
-
-    def __init__(self) -> None:
-        self.id = secrets.randbits(62) + 1
-        self.sequence = 0
-
-
 class Transport:
     """Safe across threads, forks and pickling: every call has a connection to itself."""
 
@@ -33,35 +24,17 @@ class Transport:
         self.url = address.url
         self.patience = patience
         self.idle: deque[Connection] = deque()
-        self._senders: deque[Sender] = deque()
         restart_in_children(self)
         weakref.finalize(self, _close_all, self.idle).atexit = False
 
     def __reduce__(self) -> tuple[type, tuple[Address, float]]:
         return Transport, (self.address, self.patience)
 
-    def call(self, call: Call) -> Reply:
-        return Exchange(self, call).finish()
-
-    def connect(self) -> Connection:
-        return Connection(self.address, min(max(self.patience, 1.0), _CONNECT_SECONDS))
-
-    def take_sender(self) -> Sender:
-        """A writer id with nothing in flight. Give it back only after its request was answered."""
-        try:
-            return self._senders.pop()
-        except IndexError:
-            return Sender()
-
-    def give_back(self, sender: Sender) -> None:
-        self._senders.append(sender)
-
     def close(self) -> None:
         _close_all(self.idle)
 
     def _start_afresh(self) -> None:
         self.close()
-        self._senders.clear()
 
 
 def _close_all(connections: deque[Connection]) -> None:
@@ -75,10 +48,11 @@ def _close_all(connections: deque[Connection]) -> None:
 class Exchange:
     """One call on its way, retries included. After it raises, advancing it again repeats the request."""
 
-    def __init__(self, transport: Transport, call: Call, patience: float | None = None) -> None:
-        self.call = call
+    def __init__(
+        self, transport: Transport, call: Call, patience: float | None = None, silence: float | None = None
+    ) -> None:
         self._transport = transport
-        self._attempts = Attempts(call, transport.url, transport.patience if patience is None else patience)
+        self._attempts = Attempts(call, transport.url, transport.patience if patience is None else patience, silence)
         self._connection: Connection | None = None
         self._retry_at = 0.0
         self._heard_at = 0.0
@@ -88,10 +62,9 @@ class Exchange:
         """Whether `poll` is stuck until someone who may block has put a connection into the pool."""
         return self._connection is None and not self._transport.idle and time.monotonic() >= self._retry_at
 
-    def start(self) -> "Exchange":
+    def start(self) -> None:
         """Sends the request, so that the server can work while the caller does."""
         self._step(0.0, connect=True, receive=False)
-        return self
 
     def poll(self, timeout: float = 0.0, *, connect: bool = False) -> Reply | None:
         """The reply if it is there or comes within `timeout`. Opens a connection, which blocks, only if told to."""
@@ -101,8 +74,8 @@ class Exchange:
 
     def finish(self) -> Reply:
         try:
-            while (reply := self._step(math.inf, connect=True, receive=True)) is None:
-                time.sleep(max(self._retry_at - time.monotonic(), 0.0))
+            while (reply := self.poll(math.inf, connect=True)) is None:
+                pass
         except BaseException:
             self.abandon()
             raise
@@ -157,6 +130,6 @@ class Exchange:
         except IndexError:
             if not connect:
                 return None
-            self._connection = self._transport.connect()
+            self._connection = Connection(self._transport.address, min(self._attempts.silence, _CONNECT_SECONDS))
         self._connection.begin(*request)
         return self._connection

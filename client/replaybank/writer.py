@@ -4,7 +4,8 @@ import struct
 import time
 from typing import Any, Self
 
-from .calls import BufferCalls, checked_count, spread_priorities
+from .calls.rows import BufferCalls, spread_priorities
+from .calls.steps import checked_count
 from .forks import restart_in_children
 from .lanes import Lanes, checked_autoreset
 from .outbox import Outbox
@@ -28,6 +29,8 @@ class Writer:
     A forked or unpickled copy starts empty, with streams of its own.
     """
 
+    _num_envs = 1
+
     def __init__(self, transport: Transport, calls: BufferCalls) -> None:
         self._transport = transport
         self._calls = calls
@@ -39,7 +42,7 @@ class Writer:
         return Writer, (self._transport, self._calls)
 
     def _start_afresh(self) -> None:
-        self._outbox = Outbox(self._transport, self._calls)
+        self._outbox = Outbox(self._transport, self._calls, self._num_envs)
         self._packer: Packer | None = None
         self._known_schema: Schema | None = None
         self._key = self._next_key = random_key()
@@ -114,10 +117,10 @@ class Writer:
     def _adopt_schema(self, step: Any) -> Packer:
         self._packer, self._known_schema = None, self._calls.schema
         schema = self._propose_schema(step)
-        if schema.raw_bytes > self._calls.max_body * 0.7:
+        if schema.raw_bytes > (max_body := self._calls.summary["max_body"]) * 0.7:
             raise InvalidRequest(
                 f"a step of {format_size(schema.raw_bytes)} is too large for the server's "
-                f"--max-body of {format_size(self._calls.max_body)}"
+                f"--max-body of {format_size(max_body)}"
             )
         packer = Packer(schema)
         self._outbox.use(packer)

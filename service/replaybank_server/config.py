@@ -30,6 +30,7 @@ class Config:
     tls_cert: Path | None
     tls_key: Path | None
     parent: int | None
+    salvage: str | None
 
 
 def parse_config() -> Config:
@@ -51,21 +52,26 @@ def parse_config() -> Config:
 
     flag("host", str, "127.0.0.1", "the address to listen on; any but loopback needs a token")
     flag("port", _port, str(DEFAULT_PORT), "the port; 0 takes a free one")
-    flag("data-dir", _path, None, "where buffers are kept")
+    flag("data-dir", _path, None, f"where buffers are kept [{default_data_dir()}]")
     flag("token", checked_token, "", "what callers must present; the variable keeps it out of process lists")
     flag("max-memory", parse_size, None, "for all buffers together [3/4 of the container's or machine's memory]")
     flag("max-body", parse_size, "256MB", "the largest request")
     flag("tls-cert", _path, None, "a PEM certificate chain, to serve HTTPS")
     flag("tls-key", _path, None, "its private key, unless that is in the same file")
     parser.add_argument("--parent", type=int, help=argparse.SUPPRESS)  # rb.local's process, which we must not outlive.
+    parser.add_argument("--salvage", help=argparse.SUPPRESS)  # From `replaybank salvage`.
     flags = parser.parse_args()
-    if not flags.token and not is_loopback(flags.host):
+    if not flags.token and not is_loopback(flags.host) and not flags.salvage:
         parser.error(f"other machines can reach {flags.host!r}, so it needs a token: set REPLAYBANK_TOKEN")
     if flags.tls_key and not flags.tls_cert:
         parser.error("--tls-key needs --tls-cert")
     if flags.max_memory is None:
         flags.max_memory = int(available_memory() * _MEMORY_SHARE)
     return Config(**vars(flags))
+
+
+def default_data_dir() -> Path:
+    return Path(os.environ.get("XDG_DATA_HOME") or os.path.expanduser("~/.local/share")) / "replaybank"
 
 
 def _port(text: str) -> int:

@@ -1,116 +1,131 @@
-"""A buffer as a service: waiting, repeated requests and the memory budget."""
+"""A buffer as a service. Every change goes the same way: validate, wait, deduplicate, log, apply."""
 
-import time
-from collections import deque
+from contextlib import suppress
+
+import numpy as np
 
 from replaybank.protocol.arrays import Array
 from replaybank.protocol.chunk import Chunk
-from replaybank.protocol.errors import Conflict, InvalidRequest, OutOfSpace
-from replaybank.protocol.limits import format_size
+from replaybank.protocol.errors import Conflict, OutOfSpace
 from replaybank.protocol.schema import Schema
 
+from .core.admission import check_write_back, prepare_append
 from .core.buffer import Buffer, Wanted
-from .core.memory import Budget
+from .core.description import describe
+from .core.quota import Quota
 from .core.reading import Reply
 from .core.settings import Settings
-from .core.store import Store, bytes_per_row, slot_count
-from .receipts import Receipts
+from .history import History
+from .persistence.appends import append_record
+from .persistence.journal import Journal
+from .persistence.records import Kind
 from .waiters import Caller, Waiters
-
-_RATE_SECONDS = 5
 
 
 class Hosted:
-    def __init__(self, buffer: Buffer, budget: Budget, nonce: str | None) -> None:
+    def __init__(self, buffer: Buffer, quota: Quota, journal: Journal) -> None:
         self.buffer = buffer
-        self.nonce = nonce  # Of the request that made it.
-        self.holder = f"buffer '{buffer.name}'"
-        self.waiters = Waiters(self.holder)
-        self._budget = budget
-        self._claimed = 0
-        self._receipts = Receipts()
-        self._history = deque([(time.monotonic(), dict(buffer.counters))], maxlen=_RATE_SECONDS)
-
-    def lay_out(self, schema: Schema | None) -> None:
-        """Takes the memory of a full buffer from the budget, so that a lack of it shows now and not in hours."""
-        buffer, settings = self.buffer, self.buffer.settings
-        size = slot_count(settings, schema) * bytes_per_row(settings, schema)
-        if settings.max_bytes and (schema is None or schema.groups):
-            size = settings.max_bytes
-        self._budget.check(self.holder, size)
-        if schema:
-            buffer.store = Store(settings, schema, buffer.base, self._budget.limit)
-        self._budget.assign(self.holder, size)
-        self._claimed = size
+        self.quota = quota
+        self.journal = journal
+        self.waiters = Waiters(quota.holder)
+        self.history = History(buffer)
+        self.tickets = 0  # Writers that were dealt to shards.
 
     def resume(self, settings: Settings, schema: Schema | None) -> None:
         buffer = self.buffer
         buffer.settings.require_same_layout(settings, buffer.name)
-        if schema and buffer.schema is None:
-            self.lay_out(schema)
-        elif schema and buffer.schema and schema.fields != buffer.schema.fields:
-            stored, asked = buffer.schema.describe(), schema.describe()
-            name = next(name for name in stored | asked if schema.fields.get(name) != buffer.schema.fields.get(name))
-            raise Conflict(f"{self.holder} has field '{name}' as {stored.get(name)}, not {asked.get(name)}")
+        if schema and buffer.schema and schema.fields != buffer.schema.fields:
+            stored, asked = buffer.schema.fields, schema.fields
+            name = next(name for name in stored | asked if stored.get(name) != asked.get(name))
+            raise Conflict(f"buffer '{buffer.name}' has field '{name}' as {stored.get(name)}, not {asked.get(name)}")
+        store = buffer.store or (self.quota.make_store(buffer, schema) if schema else None)
+        if store is not buffer.store or settings.describe() != buffer.settings.describe():
+            self.journal.write_settings(settings, store.schema if store else None)
+        self.quota.install(buffer, store)
         buffer.retune(settings)
         self.waiters.wake()
 
     async def append(self, chunk: Chunk, writer: int, sequence: int, caller: Caller) -> Reply:
         """`writer` is 0 for an append that is never repeated."""
         buffer = self.buffer
-        if writer and (receipt := self._receipts.find(writer, sequence)):
+        if not len(chunk):
+            return {"first_id": buffer.base + buffer.end, "count": 0}
+
+        def obstacle() -> str | None:
+            return None if buffer.receipts.find(writer, sequence) else self._why_not_append()
+
+        if obstacle():
+            prepare_append(buffer, chunk)  # So that a bad request is not kept waiting.
+            await self.waiters.until_clear("append", None, obstacle, caller)
+        if receipt := buffer.receipts.find(writer, sequence):
             return {"first_id": buffer.base + receipt.first, "count": receipt.rows}
-        first = buffer.end
-        if len(chunk):
-            chunk = buffer.prepare(chunk)
-            if buffer.store is None:
-                self.lay_out(chunk.schema)
-            self._check_blocks(chunk)
-            buffer.append(chunk)
-            self._account_for_blocks()
-            if writer:
-                self._receipts.record(writer, sequence, first, len(chunk))
-            self.waiters.wake()
+        chunk = prepare_append(buffer, chunk)
+        store = buffer.store or self.quota.make_store(buffer, chunk.schema)
+        self.quota.check_blocks(store, chunk)
+        first, logged = store.end, append_record(store, chunk, writer, sequence) if buffer.settings.durable else []
+        self.journal.write(logged, None if buffer.store else chunk.schema)
+        if buffer.store is None:
+            self.quota.install(buffer, store)
+        buffer.append(chunk)
+        buffer.receipts.record(writer, sequence, first, len(chunk))
+        self._changed()
         return {"first_id": buffer.base + first, "count": len(chunk)}
 
     async def sample(self, wanted: Wanted, caller: Caller) -> Reply:
         await self.waiters.until_clear("sample", wanted, lambda: self.buffer.why_not_sample(wanted), caller)
-        return self.buffer.sample(wanted)
+        caller.check_room(self.buffer.reply_bytes(wanted.batch_size * self.buffer.settings.window_length))
+        reply = self.buffer.sample(wanted, wanted.batch_size)
+        self.waiters.wake()
+        return reply
+
+    def sample_share(self, wanted: Wanted, count: int, max_priority: float) -> Reply:
+        """A shard's part of a batch. It never waits: whether the shards together have enough is for the client."""
+        report = self.buffer.report(wanted, max_priority)
+        return {"report": report} | (self.buffer.sample(wanted, count) if count and report["mass"] else {})
 
     def update_priorities(self, ids: Array, priorities: Array) -> Reply:
         reply = self.buffer.update_priorities(ids, priorities)
         self.waiters.wake()
         return reply
 
+    async def overwrite(self, ids: Array, chunk: Chunk, caller: Caller) -> Reply:
+        await self.waiters.until_clear("update", None, self.journal.log.why_not_write, caller)
+        check_write_back(self.buffer, ids, chunk)
+        assert self.buffer.store is not None
+        self.quota.check_blocks(self.buffer.store, chunk)
+        # Recovery applies appends first, so an id that names no row yet must not reach the log.
+        live = self.buffer.store.holds(ids)
+        if live.any():
+            self.journal.write_message(Kind.OVERWRITE, {"ids": np.where(live, ids, -1), "packed": chunk.to_message()})
+        reply = self.buffer.overwrite(ids, chunk)
+        self._changed()
+        return reply
+
     def clear(self) -> None:
+        self.journal.write_message(Kind.CLEAR, {})
         self.buffer.clear()
-        self._account_for_blocks()
+        self.journal.start_afresh()
+        self.quota.settle(self.buffer)
         self.waiters.wake()
 
     def tick(self) -> None:
-        self._history.append((time.monotonic(), dict(self.buffer.counters)))
+        self.history.note()
 
     def describe(self) -> Reply:
-        since, earlier = self._history[0]
-        seconds = max(time.monotonic() - since, 1e-3)
-        rates = {name: (count - earlier[name]) / seconds for name, count in self.buffer.counters.items()}
-        return {**self.buffer.describe(), "rates": rates, "waiting": self.waiters.describe()}
+        description = describe(self.buffer)
+        description["bytes"] |= {"disk": self.journal.disk_bytes, "unsynced": self.journal.log.unsynced}
+        return description | {"rates": self.history.rates(), "waiting": self.waiters.describe()}
 
-    def _check_blocks(self, chunk: Chunk) -> None:
-        """How well frames compress shows only as they come, so their memory is checked append by append."""
-        store, max_bytes = self.buffer.store, self.buffer.settings.max_bytes
-        if not chunk.sheets or store is None:
-            return
-        incoming = sum(pool.most_bytes_for(sheet) for pool, sheet in zip(store.pools, chunk.sheets, strict=True))
-        blocks = incoming + sum(pool.used_bytes for pool in store.pools)
-        if max_bytes is None:
-            self._budget.check(self.holder, self._claimed + blocks)
-        elif (largest := max(sheet.entries["size"].max(initial=0) for sheet in chunk.sheets)) > max_bytes:
-            raise InvalidRequest(f"a value of {format_size(largest)} is over {self.holder}'s max_bytes")
-        if blocks > store.pool_limit:
-            raise OutOfSpace(f"{self.holder} has no room for {format_size(incoming)} at once: send fewer rows")
+    def _why_not_append(self) -> str | None:
+        return self.buffer.why_not_append() or self.journal.log.why_not_write()
 
-    def _account_for_blocks(self) -> None:
-        store = self.buffer.store
-        if store and store.pools and self.buffer.settings.max_bytes is None:
-            self._budget.assign(self.holder, self._claimed + sum(pool.resident_bytes for pool in store.pools))
+    def _changed(self) -> None:
+        buffer, store = self.buffer, self.buffer.store
+        if store and store.pools:
+            max_bytes = None if buffer.queue else buffer.settings.max_bytes
+            if max_bytes and (head := store.head_within(max_bytes)) > store.head:
+                buffer.evict_to(head)
+                with suppress(OutOfSpace):  # The next append notes the head too.
+                    self.journal.write(append_record(store, None) if buffer.settings.durable else [])
+            self.quota.settle(buffer)
+        self.waiters.wake()

@@ -8,6 +8,7 @@ import signal
 import socket
 import sys
 from contextlib import suppress
+from pathlib import Path
 
 import uvicorn
 
@@ -15,21 +16,25 @@ from replaybank.address import Address
 from replaybank.protocol.limits import format_size
 
 from .api.app import App
+from .api.connections import BoundedProtocol
 from .bank import Bank
 from .config import Config
 from .core.kernels import warm_up
+from .persistence.directory import DataDirectory
 
 logger = logging.getLogger("replaybank")
 
 _COMPILE_SECONDS = 1.2
+_SWEEP_SECONDS = 5
 _TICKS_PER_SECOND = 10  # uvicorn's.
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, options: uvicorn.Config, config: Config, bank: Bank) -> None:
+    def __init__(self, options: uvicorn.Config, config: Config, bank: Bank, storage: Path | None) -> None:
         super().__init__(options)
         self._settings = config
         self._bank = bank
+        self._storage = storage  # None if it is temporary.
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
@@ -39,30 +44,38 @@ class _Server(uvicorn.Server):
         if config.parent:
             print(url, flush=True)
         else:
-            print(f"replaybank is ready at {url}, with {format_size(config.max_memory)} of memory", flush=True)
+            memory = format_size(config.max_memory)
+            print(f"replaybank is ready at {url} with {memory} of memory; its data is in {self._storage}", flush=True)
 
     async def on_tick(self, counter: int) -> bool:
         if counter % _TICKS_PER_SECOND == 0:
             self._bank.tick()
+        if counter % (_TICKS_PER_SECOND * _SWEEP_SECONDS) == 0:
+            for connection in list(self.server_state.connections):
+                if isinstance(connection, BoundedProtocol):
+                    connection.drop_if_stalled(_SWEEP_SECONDS)
         orphaned = self._settings.parent is not None and os.getppid() != self._settings.parent
         return orphaned or await super().on_tick(counter)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         self._bank.dismiss_waiters()  # uvicorn lets requests finish first, and theirs never would.
         await super().shutdown(sockets)
+        if self._storage:
+            await self._bank.save()
 
 
-def serve(config: Config, listener: socket.socket) -> None:
+def serve(config: Config, listener: socket.socket, data: DataDirectory, *, temporary: bool) -> None:
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     logger.setLevel(logging.WARNING if config.parent else logging.INFO)
     with suppress(ValueError, OSError):  # Every actor holds a connection.
         most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    bank = Bank(config.max_memory, config.max_body)
+    warm_up(_COMPILE_SECONDS)
+    bank = Bank(data, config.max_memory, config.max_body)
     options = uvicorn.Config(
         App(bank, config.token),
         loop="uvloop",
-        http="httptools",
+        http=BoundedProtocol,
         ws="none",
         lifespan="off",
         log_config=None,
@@ -80,9 +93,8 @@ def serve(config: Config, listener: socket.socket) -> None:
         options.load()
     except OSError as error:
         sys.exit(f"replaybank: cannot use the certificate {config.tls_cert}: {error}")
-    warm_up(_COMPILE_SECONDS)
     gc.freeze()  # Otherwise each full collection walks numba's and FastAPI's objects, for tens of milliseconds.
     # uvicorn raises the signal that stopped it once more, and a stop that was asked for is a clean one.
     for stop in (signal.SIGINT, signal.SIGTERM):
         signal.signal(stop, lambda *_: None)
-    _Server(options, config, bank).run([listener])
+    _Server(options, config, bank, None if temporary else data.path).run([listener])

@@ -23,15 +23,25 @@ class Caller:
     """`hung_up` returns when the connection is lost. `waited` is the time spent in earlier requests of this call."""
 
     hung_up: Callable[[], Awaitable[Any]]
+    check_room: Callable[[int], None]  # For a reply of so many bytes.
     timeout: float | None = None
     waited: float = 0.0
 
 
 class _Waiter:
-    def __init__(self, obstacle: Obstacle, since: float) -> None:
-        self.obstacle = obstacle
+    def __init__(self, obstacle: Obstacle, reason: str, since: float) -> None:
+        self._obstacle = obstacle
+        self.reason = reason
         self.since = since
         self.woken: asyncio.Future[None] = asyncio.Future()
+
+    def may_go(self) -> bool:
+        try:
+            reason = self._obstacle()
+        except ReplayError:  # The waiter's own error, which it meets again when it wakes.
+            return True
+        self.reason = reason or self.reason
+        return reason is None
 
 
 class Waiters:
@@ -50,9 +60,10 @@ class Waiters:
             return
         started = time.monotonic()
         deadline = math.inf if caller.timeout is None else started + caller.timeout
-        waiter = _Waiter(obstacle, started - caller.waited)
+        waiter = _Waiter(obstacle, reason, started - caller.waited)
         line = self._lines.setdefault((call, condition), {})
         line[waiter] = None
+        asyncio.get_running_loop().call_soon(self.wake)  # A learner that lacks rows frees the writers.
         hung_up = asyncio.ensure_future(caller.hung_up())
         try:
             while reason is not None and not self._dismissal:
@@ -68,7 +79,7 @@ class Waiters:
                 if hung_up.done():
                     raise Unavailable("the caller hung up")
                 waiter.woken = asyncio.Future()
-                reason = obstacle()
+                reason = None if self._dismissal else obstacle()
             if self._dismissal:
                 raise type(self._dismissal)(str(self._dismissal))
         finally:
@@ -80,9 +91,12 @@ class Waiters:
 
     def wake(self) -> None:
         """Call after any change that may have removed an obstacle."""
-        for line in self._lines.values():
+        if not self._lines:
+            return
+        # Appends last: whether they may go depends on what the samples lack.
+        for _, line in sorted(self._lines.items(), key=lambda item: item[0][0] == "append"):
             first = next(iter(line))
-            if not first.woken.done() and _may_go(first.obstacle):
+            if not first.woken.done() and first.may_go():
                 first.woken.set_result(None)
 
     def dismiss(self, error: ReplayError) -> None:
@@ -100,15 +114,7 @@ class Waiters:
                 "call": call,
                 "callers": len(line),
                 "seconds": now - min(waiter.since for waiter in line),
-                "reason": next(iter(line)).obstacle(),
+                "reason": next(iter(line)).reason,
             }
             for (call, _), line in self._lines.items()
-            if not _may_go(next(iter(line)).obstacle)
         ]
-
-
-def _may_go(obstacle: Obstacle) -> bool:
-    try:
-        return obstacle() is None
-    except ReplayError:  # The waiter's own error, which it meets again when it wakes.
-        return True

@@ -61,6 +61,13 @@ class Field:
         array = as_array(value, what)
         if array.shape != leading + self.shape:
             rows = f", so {leading[0]} rows have shape {leading + self.shape}" if leading else ""
+            found = array.shape[len(leading) :]
+            if (
+                array.shape[: len(leading)] == leading
+                and len(found) == len(self.shape) > 0
+                and found[1:] == self.shape[1:]
+            ):
+                rows += f"; if its length varies, declare it as Field({(None, *self.shape[1:])}, '{self.dtype}')"
             raise InvalidRequest(f"{what} has shape {array.shape}, but the buffer stores {self.shape}{rows}")
         return cast(array, self.dtype, what)
 

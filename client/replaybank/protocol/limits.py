@@ -14,9 +14,14 @@ MAX_FIELD_NAME = 512
 MAX_ROW_BYTES = 2**30
 MAX_BATCH_ROWS = 2**22
 MAX_REPLY_BYTES = 2**31
-MAX_JSON_REPLY_BYTES = 2**24
+MAX_JSON_BYTES = 2**24
+MAX_MESSAGE_VALUES = 2**22
 MAX_WRITERS = 100_000
 MAX_STREAMS = 2**18
+MAX_READERS = 10_000
+MAX_PARAMETER_NAMES = 1024
+MAX_SHARDS = 64
+SHARD_ID_BITS = 46  # The bits of an id above these name its shard.
 # Together these keep the total mass of a full buffer finite in float64.
 MAX_PRIORITY = 1e60
 MAX_ALPHA = 4.0

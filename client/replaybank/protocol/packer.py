@@ -9,6 +9,7 @@ import numpy as np
 from .arrays import Array, as_array
 from .chunk import NO_PRIORITY, Chunk
 from .errors import InvalidRequest
+from .limits import MAX_BATCH_ROWS, MAX_REPLY_BYTES
 from .schema import PREFIX_BYTES, Column, Schema
 from .sheet import SheetBuilder
 
@@ -61,6 +62,8 @@ class Packer:
         values = schema.values(tree)
         if count is None:
             count = count_rows(values[0], next(iter(schema.columns)))
+        if count > MAX_BATCH_ROWS or count * (PREFIX_BYTES + schema.width) > MAX_REPLY_BYTES:
+            raise InvalidRequest(f"{count:,} rows are over the limit of {MAX_BATCH_ROWS:,} rows or 2 GiB at once")
         pairs = zip(values, schema.columns.values(), strict=True)
         arrays = [self._pack_column(value, column, count) for value, column in pairs]
         rows = np.zeros((count, PREFIX_BYTES + schema.width), np.uint8)

@@ -16,6 +16,7 @@ import numpy as np
 
 from .arrays import DTYPES, Array
 from .errors import InvalidRequest
+from .limits import MAX_MESSAGE_VALUES
 
 MEDIA_TYPE = "application/x-replaybank"
 
@@ -25,7 +26,7 @@ _SIZE = struct.Struct("<I")
 _ALIGNMENT = 16
 _DTYPE_OF_CODE = dict(enumerate(DTYPES.values()))
 _CODE_OF_DTYPE = {dtype: code for code, dtype in _DTYPE_OF_CODE.items()}
-_MAX_MESSAGE_BYTES = 2**24
+_SMALL_BYTES = 2**12
 # Below this, copying the parts together costs less than one more system call.
 _JOIN_BYTES = 2**17
 
@@ -67,7 +68,7 @@ def encode(message: Any) -> list[Bytes]:
 def decode(body: Bytes) -> Any:
     """The message, its arrays being views of `body`."""
     end = _SIZE.size + int.from_bytes(body[: _SIZE.size], "little")
-    if end > min(len(body), _MAX_MESSAGE_BYTES):
+    if end > len(body):
         raise InvalidRequest("the body is cut short, or is not a packed message")
     start = end + -end % _ALIGNMENT
     taken = start
@@ -77,7 +78,7 @@ def decode(body: Bytes) -> Any:
         offset, *shape = struct.unpack(f"<{len(place) // 8}Q", place)
         dtype = _DTYPE_OF_CODE[code]
         # Overlapping arrays would let a small body stand for a huge one.
-        if offset % _ALIGNMENT or start + offset < taken:
+        if len(shape) > 32 or offset % _ALIGNMENT or start + offset < taken:
             raise ValueError("arrays overlap or are not aligned")
         taken = start + offset + math.prod(shape) * dtype.itemsize
         return np.ndarray(shape, dtype, body, start + offset)
@@ -88,6 +89,21 @@ def decode(body: Bytes) -> Any:
 def unpack(text: Bytes, extension: Callable[[int, bytes], Any] = msgpack.ExtType) -> Any:
     """One msgpack value."""
     try:
-        return msgpack.unpackb(text, ext_hook=extension)
+        return msgpack.unpackb(text, ext_hook=extension, **({} if len(text) < _SMALL_BYTES else _bounds()))
     except (ValueError, TypeError, KeyError, OverflowError, struct.error) as error:
         raise InvalidRequest(f"the body is not valid msgpack: {str(error) or type(error).__name__}") from None
+
+
+def _bounds() -> dict[str, Any]:
+    """A byte of msgpack can stand for a Python object of a hundred."""
+    values = 0
+
+    def count(container: Any) -> Any:
+        nonlocal values
+        values += len(container) + 4
+        if values > MAX_MESSAGE_VALUES:
+            raise ValueError(f"it has over {MAX_MESSAGE_VALUES:,} values; send arrays as bytes")
+        return container
+
+    sizes = dict.fromkeys(("max_array_len", "max_map_len"), MAX_MESSAGE_VALUES)
+    return {"list_hook": count, "object_hook": count, **sizes}

@@ -13,7 +13,7 @@ from replaybank.protocol.limits import NAME_PATTERN
 
 from ..bank import Bank
 from .codecs import JSON, MSGPACK
-from .exchange import answer, refusal
+from .exchange import Desk, refusal
 from .guard import admit
 from .routes import BUFFER, ROUTES, Route
 
@@ -25,9 +25,9 @@ class App:
     """FastAPI's middleware and dependency solver cost more than a sample does, so buffer calls go round them."""
 
     def __init__(self, bank: Bank, token: str) -> None:
-        self._bank = bank
+        self._desk = Desk(bank)
         self._token = token.encode()
-        self._fastapi = _fastapi(bank)
+        self._fastapi = _fastapi(self._desk)
         self._direct = {
             route.path.removeprefix(f"{BUFFER}/"): route for route in ROUTES if route.path.startswith(f"{BUFFER}/")
         }
@@ -42,12 +42,12 @@ class App:
         name, _, verb = path[len(_BUFFERS) :].partition("/")
         route = self._direct.get(verb)
         if route and route.method == scope["method"] and path.startswith(_BUFFERS):
-            reply = await answer(route, self._bank, name, scope, headers, receive)
+            reply = await self._desk.answer(route, name, scope, headers, receive)
             return await reply(scope, receive, send)
         await self._fastapi(scope, receive, send)
 
 
-def _fastapi(bank: Bank) -> FastAPI:
+def _fastapi(desk: Desk) -> FastAPI:
     api = FastAPI(title="replaybank", version=__version__, redoc_url=None, redirect_slashes=False)
 
     @api.get("/healthz")
@@ -66,7 +66,7 @@ def _fastapi(bank: Bank) -> FastAPI:
     for route in ROUTES:
         api.add_api_route(
             route.path,
-            _endpoint(route, bank),
+            _endpoint(route, desk),
             methods=[route.method],
             name=route.handler.__name__,
             description=inspect.getdoc(route.handler),
@@ -75,10 +75,10 @@ def _fastapi(bank: Bank) -> FastAPI:
     return api
 
 
-def _endpoint(route: Route, bank: Bank) -> Any:
+def _endpoint(route: Route, desk: Desk) -> Any:
     async def endpoint(request: Request) -> Response:
         name = request.path_params.get("name", "")
-        return await answer(route, bank, name, request.scope, dict(request.scope["headers"]), request.receive)
+        return await desk.answer(route, name, request.scope, dict(request.scope["headers"]), request.receive)
 
     return endpoint
 

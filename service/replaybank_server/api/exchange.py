@@ -15,22 +15,31 @@ from ..bank import Bank
 from .codecs import JSON, Codec, codec_named
 from .guard import Headers
 from .routes import Context, Route
+from .traffic import LARGE_BYTES, Traffic
 
 
 class Parts(Response):
     """A reply that is sent from its parts without joining them."""
 
-    def __init__(self, status: int, codec: Codec, parts: list[Bytes]) -> None:
+    def __init__(self, status: int, codec: Codec, parts: list[Bytes], traffic: Traffic | None = None) -> None:
         self.status_code = status
         self.background = None
-        self.parts = parts
-        self.raw_headers = [(b"content-type", codec.media_type), (b"content-length", b"%d" % sum(map(len, parts)))]
+        self._parts = parts
+        self._size = sum(map(len, parts))
+        self._traffic = traffic
+        self.raw_headers = [(b"content-type", codec.media_type), (b"content-length", b"%d" % self._size)]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})
-        for part in self.parts[:-1]:
-            await send({"type": "http.response.body", "body": part, "more_body": True})
-        await send({"type": "http.response.body", "body": self.parts[-1]})
+        if self._size < LARGE_BYTES or self._traffic is None:
+            return await send({"type": "http.response.body", "body": b"".join(self._parts)})
+        self._traffic.reply_bytes += self._size
+        try:
+            for part in self._parts:
+                await send({"type": "http.response.body", "body": part, "more_body": True})
+            await send({"type": "http.response.body"})  # Returns once the rest has left.
+        finally:
+            self._traffic.reply_bytes -= self._size
 
 
 def reply_codec(headers: Headers) -> Codec:
@@ -38,53 +47,68 @@ def reply_codec(headers: Headers) -> Codec:
 
 
 def refusal(error: ReplayError, headers: Headers) -> Parts:
-    codec = reply_codec(headers)
-    reply = Parts(error.status, codec, codec.encode({"error": type(error).__name__, "message": str(error)[:2000]}))
+    codec, message = reply_codec(headers), str(error)[:2000].encode(errors="replace").decode()
+    reply = Parts(error.status, codec, codec.encode({"error": type(error).__name__, "message": message}))
     if error.status == 401:
         reply.raw_headers.append((b"www-authenticate", b'Basic realm="replaybank: the token is the password"'))
     return reply
 
 
-async def answer(route: Route, bank: Bank, name: str, scope: Scope, headers: Headers, receive: Receive) -> Parts:
-    codec = reply_codec(headers)
-    try:
-        if route.method in ("GET", "DELETE"):
-            await _read_body(headers, receive, bank.max_body)
-            query = parse_qs(scope["query_string"].decode("latin-1"))
-            content: Any = {key: values[0] if len(values) == 1 else values for key, values in query.items()}
-        else:
-            content = _decode(headers, await _read_body(headers, receive, bank.max_body))
+class Desk:
+    def __init__(self, bank: Bank) -> None:
+        self._bank = bank
+        self._traffic = Traffic(max(2 * bank.max_body, bank.budget.limit // 16))
+
+    async def answer(self, route: Route, name: str, scope: Scope, headers: Headers, receive: Receive) -> Parts:
+        codec, traffic, reserved = reply_codec(headers), self._traffic, 0
+        sent_as = codec_named(headers.get(b"content-type"))
+        limit = min(self._bank.max_body, sent_as.body_limit) if sent_as else self._bank.max_body
         try:
-            request = route.message.model_validate(content)
-        except ValidationError as error:
-            raise InvalidRequest(_explain(error)) from None
-        return Parts(200, codec, codec.encode(await route.handler(Context(bank, name, codec, receive), request)))
-    except ReplayError as error:
-        return refusal(error, headers)
+            size = limit if b"transfer-encoding" in headers else int(headers.get(b"content-length", 0))
+            self._check_size(size, limit)
+            if size >= LARGE_BYTES:
+                await traffic.reserve_body(size)
+                reserved = size
+            body = await self._read_body(receive, limit)
+            if route.yields:
+                await traffic.turnstile.enter()
+            try:
+                request = route.message.model_validate(_content(route, scope, headers, sent_as, body))
+            except ValidationError as error:
+                raise InvalidRequest(_explain(error)) from None
+            reply = await route.handler(Context(self._bank, name, codec, receive, traffic), request)
+            return Parts(200, codec, codec.encode(reply), traffic)
+        except ReplayError as error:
+            return refusal(error, headers)
+        finally:
+            if reserved:
+                traffic.release_body(reserved)
+
+    async def _read_body(self, receive: Receive, limit: int) -> bytes:
+        pieces, size = [], 0
+        while True:
+            event = await receive()
+            if event["type"] != "http.request":
+                raise Unavailable("the caller hung up")
+            pieces.append(event["body"])
+            size += len(event["body"])
+            self._check_size(size, limit)
+            if not event.get("more_body"):
+                return b"".join(pieces)
+
+    def _check_size(self, size: int, limit: int) -> None:
+        if size > limit:
+            bound = "the server's --max-body" if limit == self._bank.max_body else "JSON's limit (msgpack takes more)"
+            raise InvalidRequest(
+                f"a body of {format_size(size)} is over {bound} of {format_size(limit)}: send fewer rows at once", 413
+            )
 
 
-async def _read_body(headers: Headers, receive: Receive, limit: int) -> bytes:
-    pieces, size = [], 0
-    declared = int(headers.get(b"content-length", 0))
-    while max(size, declared) <= limit:
-        event = await receive()
-        if event["type"] != "http.request":
-            raise Unavailable("the caller hung up")
-        pieces.append(event["body"])
-        size += len(event["body"])
-        if not event.get("more_body") and size <= limit:
-            return b"".join(pieces)
-    raise InvalidRequest(
-        f"a body of {format_size(max(size, declared))} is over the server's --max-body of {format_size(limit)}: "
-        "send fewer rows at once",
-        413,
-    )
-
-
-def _decode(headers: Headers, body: bytes) -> Any:
-    media_type = headers.get(b"content-type")
-    codec = codec_named(media_type)
-    if codec is None and (body or media_type):
+def _content(route: Route, scope: Scope, headers: Headers, codec: Codec | None, body: bytes) -> Any:
+    if route.method in ("GET", "DELETE"):
+        query = parse_qs(scope["query_string"].decode("latin-1"))
+        return {key: values[0] if len(values) == 1 else values for key, values in query.items()}
+    if codec is None and (body or b"content-type" in headers):
         # A web page can send the form types anywhere without asking, so they are never read.
         raise InvalidRequest("send 'Content-Type: application/json' or 'application/msgpack'", 415)
     return codec.decode(body) if codec and body else {}

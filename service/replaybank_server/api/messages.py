@@ -6,7 +6,7 @@ from pydantic import BaseModel, ConfigDict, Field, WithJsonSchema
 from pydantic.json_schema import SkipJsonSchema
 
 from replaybank.protocol.arrays import DTYPES
-from replaybank.protocol.limits import MAX_BATCH_ROWS
+from replaybank.protocol.limits import MAX_BATCH_ROWS, MAX_PRIORITY
 
 from ..core.settings import Names, Settings
 
@@ -100,6 +100,17 @@ class PriorityUpdate(Message):
     priorities: Numbers
 
 
+class Overwrite(Message):
+    ids: Integers
+    rows: Rows = None
+    packed: SkipJsonSchema[dict[str, Any] | None] = None
+
+
+class Share(Message):
+    count: int = Field(ge=0, le=MAX_BATCH_ROWS)
+    max_priority: float = Field(ge=0, le=MAX_PRIORITY)
+
+
 class Sample(Waiting):
     model_config = ConfigDict(json_schema_extra={"examples": [{"batch_size": 2, "timeout": 1}]})
 
@@ -107,12 +118,35 @@ class Sample(Waiting):
     n_step: int = Field(1, ge=1, le=MAX_BATCH_ROWS)
     gamma: float | None = Field(None, ge=0, le=1, description="Adds `discounts`. Needed when `n_step` is above 1.")
     update: PriorityUpdate | None = Field(None, description="Applied first, before any wait.")
+    min_version: Int64 | None = Field(None, description="Rows whose `version` is lower are passed over.")
+    reader: Int64 = Field(0, description="For a queue: a random number, with `sequence`.")
+    sequence: Int64 = Field(0, description="A repeated number gets the same batch again; the next acknowledges it.")
+    share: SkipJsonSchema[Share | None] = None
 
 
-class Get(Message):
+class Acknowledge(Message):
+    reader: Int64
+    sequence: Int64 = Field(ge=0, description="The last batch that arrived.")
+
+
+class Publish(Message):
+    tree: Any = Field(description="Nested maps and lists of arrays and plain values.")
+    version: int = Field(0, ge=0, lt=2**53, description="The least version to give it.")
+    nonce: Nonce = None
+
+
+class Fetch(Message):
+    newer_than: Int64 = 0
+
+
+class Reading(Message):
+    details: bool = Field(False, description="Adds `priorities` and `streams`: a number for each linked run of rows.")
+
+
+class Get(Reading):
     ids: Integers
 
 
-class At(Message):
+class At(Reading):
     positions: Integers = None
     slice: tuple[Int64 | None, Int64 | None, Int64 | None] | None = Field(None, description="Start, stop and step.")

@@ -1,27 +1,30 @@
 """The API. A route decodes, calls and encodes; its docstring is its text in /docs."""
 
-import asyncio
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import numpy as np
 from pydantic import BaseModel
 
 from replaybank.protocol.arrays import Array, checked_ids, checked_positions, checked_priorities
 from replaybank.protocol.chunk import Chunk
 from replaybank.protocol.errors import InvalidRequest
+from replaybank.protocol.limits import checked_name
 from replaybank.protocol.schema import Schema
-from replaybank.protocol.stream_keys import CUT, named_key
+from replaybank.protocol.write_back import pack_write_back
 
 from ..bank import Bank
-from ..core.buffer import Buffer, Wanted
+from ..core.buffer import Wanted
+from ..core.episodes import describe_episodes
 from ..core.inspection import inspect
-from ..core.reading import Reply
+from ..core.reading import Reply, check_reply_size
 from ..hosted import Hosted
+from ..hosted_queue import HostedQueue
 from ..waiters import Caller
 from . import messages
-from .codecs import PACKED, Codec, plain_array, plain_fields
+from .codecs import PACKED, Codec
+from .plain import plain_append, plain_array, plain_fields, plain_tree
+from .traffic import LARGE_BYTES, Traffic
 
 
 @dataclass(slots=True)
@@ -30,13 +33,19 @@ class Context:
     name: str
     codec: Codec  # Of the reply.
     hung_up: Callable[[], Awaitable[Any]]
+    traffic: Traffic
 
     @property
     def hosted(self) -> Hosted:
         return self.bank.find(self.name)
 
-    def caller(self, request: messages.Waiting) -> Caller:
-        return Caller(self.hung_up, request.timeout, request.waited)
+    def caller(self, request: messages.Waiting | None = None) -> Caller:
+        return Caller(self.hung_up, self.traffic.check_room, *((request.timeout, request.waited) if request else ()))
+
+    def reply_limit(self) -> int:
+        """For a read, whose size is not known yet."""
+        self.traffic.check_room(LARGE_BYTES)
+        return self.codec.reply_limit
 
 
 Handler = Callable[[Context, Any], Awaitable[Reply]]
@@ -47,15 +56,18 @@ class Route(NamedTuple):
     path: str
     message: type[BaseModel]
     handler: Handler
+    yields: bool  # Whether it gives way to the learners.
 
 
 ROUTES: list[Route] = []
 BUFFER = "/v1/buffers/{name}"
 
 
-def route(method: str, path: str, message: type[BaseModel] = messages.Message) -> Callable[[Handler], Handler]:
+def route(
+    method: str, path: str, message: type[BaseModel] = messages.Message, *, yields: bool = False
+) -> Callable[[Handler], Handler]:
     def register(handler: Handler) -> Handler:
-        ROUTES.append(Route(method, path, message, handler))
+        ROUTES.append(Route(method, path, message, handler, yields))
         return handler
 
     return register
@@ -63,8 +75,13 @@ def route(method: str, path: str, message: type[BaseModel] = messages.Message) -
 
 @route("GET", "/v1/buffers")
 async def list_buffers(context: Context, request: messages.Message) -> Reply:
-    """Gives `buffers`: the info of each."""
-    return {"buffers": [_describe(context, hosted) for _, hosted in sorted(context.bank.hosted.items())]}
+    """Gives `buffers`: the info of each; and `unreadable`: why a buffer on the disk is not served, by name."""
+    bank = context.bank
+    return {
+        "buffers": [_describe(context, hosted) for _, hosted in sorted(bank.hosted.items())],
+        "unreadable": bank.unreadable,
+        "memory": {"reserved": bank.budget.used, "limit": bank.budget.limit},
+    }
 
 
 @route("PUT", BUFFER, messages.Create)
@@ -78,7 +95,7 @@ async def create(context: Context, request: messages.Create) -> Reply:
 async def info(context: Context, request: messages.Find) -> Reply:
     """Gives the settings, `schema`, `size`, `bytes`, `counters`, `rates`, who is `waiting`, and `episodes`."""
     hosted = await context.bank.wait_for(context.name, context.caller(request))
-    episodes = {} if request.brief else {"episodes": hosted.buffer.describe_episodes(request.fields)}
+    episodes = {} if request.brief else {"episodes": describe_episodes(hosted.buffer.store, request.fields)}
     return _describe(context, hosted) | episodes
 
 
@@ -89,12 +106,13 @@ async def delete(context: Context, request: messages.Delete) -> Reply:
     return {}
 
 
-@route("POST", f"{BUFFER}/append", messages.Append)
+@route("POST", f"{BUFFER}/append", messages.Append, yields=True)
 async def append(context: Context, request: messages.Append) -> Reply:
     """Stores all rows or none. Gives `first_id` and `count`: the ids are consecutive."""
-    if bool(request.writer) != bool(request.sequence):
-        raise InvalidRequest("give 'writer' and 'sequence' together, and neither as 0")
-    chunk = await _inspected(request.packed) if request.packed else _plain_chunk(context.hosted.buffer, request)
+    _require_together("writer", request.writer, request.sequence)
+    chunk = (
+        await _inspected(context, request.packed) if request.packed else plain_append(context.hosted.buffer, request)
+    )
     hosted = context.hosted
     reply = await hosted.append(chunk, request.writer, request.sequence, context.caller(request))
     if context.codec is PACKED and hosted.buffer.schema:
@@ -106,10 +124,18 @@ async def append(context: Context, request: messages.Append) -> Reply:
 async def sample(context: Context, request: messages.Sample) -> Reply:
     """Waits for `min_size`, then draws. Gives `rows`, `ids`, `probabilities`, `least_probability` and `drawable`."""
     hosted = context.hosted
-    wanted = Wanted(request.batch_size, request.n_step, request.gamma, context.codec.reply_limit)
+    wanted = Wanted(request.batch_size, request.n_step, request.gamma, request.min_version, context.codec.reply_limit)
+    _require_together("reader", request.reader, request.sequence)
+    if request.reader and not isinstance(hosted, HostedQueue):
+        raise InvalidRequest(f"buffer '{context.name}' is not a queue, so it takes no 'reader'")
     if request.update:
         hosted.buffer.check_sample(wanted)
         hosted.update_priorities(*_checked_update(request.update))
+    if isinstance(hosted, HostedQueue):
+        return await hosted.take(wanted, request.reader, request.sequence, context.caller(request))
+    if request.share:
+        context.traffic.check_room(hosted.buffer.reply_bytes(request.share.count))
+        return hosted.sample_share(wanted, min(request.share.count, request.batch_size), request.share.max_priority)
     return await hosted.sample(wanted, context.caller(request))
 
 
@@ -119,10 +145,30 @@ async def update_priorities(context: Context, request: messages.PriorityUpdate) 
     return context.hosted.update_priorities(*_checked_update(request))
 
 
+@route("POST", f"{BUFFER}/acknowledge", messages.Acknowledge)
+async def acknowledge(context: Context, request: messages.Acknowledge) -> Reply:
+    """Closes a queue's reader. A batch after `sequence` that it was sent goes to the next reader."""
+    if not isinstance(hosted := context.hosted, HostedQueue):
+        raise InvalidRequest(f"buffer '{context.name}' is not a queue")
+    hosted.acknowledge(request.reader, request.sequence, closing=True)
+    return {}
+
+
+@route("POST", f"{BUFFER}/update", messages.Overwrite)
+async def update(context: Context, request: messages.Overwrite) -> Reply:
+    """Overwrites the fields named in `rows`, by id. Gives the counts `applied` and `stale`."""
+    ids = checked_ids(plain_array(request.ids, "ids"))
+    if request.packed:
+        chunk = await _inspected(context, request.packed)
+    else:
+        ids, chunk = pack_write_back(context.hosted.buffer.schema, ids, plain_fields(request.rows))
+    return await context.hosted.overwrite(ids.ravel(), chunk, context.caller())
+
+
 @route("POST", f"{BUFFER}/get", messages.Get)
 async def get(context: Context, request: messages.Get) -> Reply:
     """Gives `rows` and `ids`, by id."""
-    return context.hosted.buffer.get(_checked_ids(request.ids), context.codec.reply_limit)
+    return context.hosted.buffer.get(_checked_ids(request.ids), context.reply_limit(), details=request.details)
 
 
 @route("POST", f"{BUFFER}/at", messages.At)
@@ -133,7 +179,7 @@ async def at(context: Context, request: messages.At) -> Reply:
     if request.slice and request.slice[2] == 0:
         raise InvalidRequest("a slice's step cannot be 0")
     chosen = slice(*request.slice) if request.slice else checked_positions(plain_array(request.positions, "positions"))
-    return context.hosted.buffer.at(chosen, context.codec.reply_limit)
+    return context.hosted.buffer.at(chosen, context.reply_limit(), details=request.details)
 
 
 @route("POST", f"{BUFFER}/clear")
@@ -141,6 +187,35 @@ async def clear(context: Context, request: messages.Message) -> Reply:
     """Drops every row. Settings and schema stay."""
     context.hosted.clear()
     return {}
+
+
+@route("POST", f"{BUFFER}/ticket")
+async def ticket(context: Context, request: messages.Message) -> Reply:
+    """Gives `ticket`, one higher each time. Clients use it to spread their writers over shards."""
+    context.hosted.tickets += 1
+    return {"ticket": context.hosted.tickets}
+
+
+@route("PUT", "/v1/parameters/{name}", messages.Publish)
+async def publish(context: Context, request: messages.Publish) -> Reply:
+    """Stores policy parameters. Gives their `version`, which is higher than any before."""
+    tree = plain_tree(request.tree)
+    return {"version": await context.bank.publish(context.name, tree, request.version, request.nonce, context.caller())}
+
+
+@route("GET", "/v1/parameters/{name}", messages.Fetch)
+async def fetch(context: Context, request: messages.Fetch) -> Reply:
+    """Gives `version`, which is 0 before the first publish, and `tree` if that is above `newer_than`."""
+    parameters = context.bank.parameters.get(checked_name(context.name))
+    reply = parameters.fetch(request.newer_than) if parameters else {"version": 0}
+    if parameters and "tree" in reply and context.codec is not PACKED:  # Only these copy the arrays.
+        check_reply_size(1, parameters.nbytes, context.reply_limit())
+    return reply
+
+
+def _require_together(name: str, number: int, sequence: int) -> None:
+    if bool(number) != (sequence > 0) or sequence < 0:
+        raise InvalidRequest(f"give '{name}' and 'sequence' together: the first is not 0, and the second counts from 1")
 
 
 def _describe(context: Context, hosted: Hosted) -> Reply:
@@ -156,25 +231,8 @@ def _checked_update(update: messages.PriorityUpdate) -> tuple[Array, Array]:
     return ids, checked_priorities(plain_array(update.priorities, "priorities"), len(ids))
 
 
-async def _inspected(message: dict[str, Any]) -> Chunk:
+async def _inspected(context: Context, message: dict[str, Any]) -> Chunk:
     chunk = Chunk.from_message(message)
     for _ in inspect(chunk):
-        await asyncio.sleep(0)
-    return chunk
-
-
-def _plain_chunk(buffer: Buffer, request: messages.Append) -> Chunk:
-    if request.rows is None:
-        raise InvalidRequest("an append needs 'rows'")
-    values = plain_fields(request.rows)
-    schema = buffer.schema or Schema(Schema.infer(values, batched=True, reward=buffer.roles.name("reward")).fields, {})
-    chunk = buffer.pack(schema, values)
-    if request.priorities is not None:
-        chunk.priorities[:] = checked_priorities(plain_array(request.priorities, "priorities"), len(chunk))
-    for name, flags in (("stream", request.stream), ("cut", request.cut)):
-        if isinstance(flags, list) and (len(flags) != len(chunk) or request.stream is None):
-            raise InvalidRequest(f"'{name}' needs one entry for each of the {len(chunk)} rows, and 'cut' a 'stream'")
-    if request.stream is not None:
-        keys = named_key(request.stream) if isinstance(request.stream, str) else list(map(named_key, request.stream))
-        chunk.streams[:] = np.array(keys, np.int64) | np.array(request.cut or 0) * CUT
+        await context.traffic.turnstile.enter(after_others=True)
     return chunk

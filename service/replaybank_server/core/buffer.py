@@ -1,48 +1,57 @@
-"""One buffer as callers see it: ids, checks, counters and when it may be sampled."""
+"""One buffer as callers see it: ids, counters, and when it may be sampled or appended to."""
 
-from collections.abc import Sequence
+import secrets
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from replaybank.protocol.arrays import Array, checked_priorities
+from replaybank.protocol.arrays import Array
 from replaybank.protocol.chunk import Chunk
 from replaybank.protocol.errors import InvalidRequest, NotFound
-from replaybank.protocol.limits import MAX_BATCH_ROWS, MAX_REPLY_BYTES
+from replaybank.protocol.limits import MAX_BATCH_ROWS, MAX_REPLY_BYTES, MAX_SHARDS, SHARD_ID_BITS, format_size
 from replaybank.protocol.packer import Packer
 from replaybank.protocol.roles import Roles
-from replaybank.protocol.schema import PREFIX_BYTES, Schema
+from replaybank.protocol.schema import Schema
 
-from .episodes import describe_episodes
+from .limiter import Limiter
 from .n_step import NStep
+from .queue import Plan, Queue
 from .reading import Reply, check_reply_size, read_rows, read_windows
+from .receipts import Receipts
 from .settings import Settings
 from .store import Store
+from .versions import NO_FLOOR
+
+COUNTERS = ("appended", "sampled", "evicted", "updated", "stale", "overwritten", "passed_over")
 
 
 class Wanted(NamedTuple):
     """A sample's options, and the most bytes that its reply may hold."""
 
     batch_size: int
-    n_step: int
-    gamma: float | None
-    reply_limit: int
+    n_step: int = 1
+    gamma: float | None = None
+    min_version: int | None = None
+    reply_limit: int = MAX_REPLY_BYTES
 
 
 class Buffer:
-    """A row's id is `base` plus its number. There is no store until the schema is known.
+    """There is no store until the schema is known. Recovery changes a buffer through the same methods as requests."""
 
-    Whatever can fail happens in `prepare` and the `check_` and `why_not_` methods, which change nothing.
-    """
-
-    def __init__(self, name: str, settings: Settings, base: int) -> None:
+    def __init__(self, name: str, settings: Settings, base: int | None = None) -> None:
         self.name = name
         self.settings = settings
-        self.base = base
+        # Ids stay below 2**52, so they are exact in JSON. Two buffers' ranges all but never meet.
+        shard = settings.shard[0] if settings.shard else secrets.randbelow(MAX_SHARDS)
+        self.base = shard << SHARD_ID_BITS | secrets.randbits(SHARD_ID_BITS - 1) if base is None else base
         self.roles = Roles(settings.roles)
         self.store: Store | None = None
-        self.counters = dict.fromkeys(("appended", "sampled", "evicted", "updated", "stale"), 0)
-        self._rng = np.random.default_rng(settings.seed)
+        self.queue = Queue() if settings.kind == "queue" else None
+        self.limiter = Limiter(settings)
+        self.receipts = Receipts()
+        self.counters = dict.fromkeys(COUNTERS, 0)
+        self._rng = _generator(settings)
+        self._starved = False  # Whether a sample has lacked rows since the last append.
         self._packer: Packer | None = None
         self._checked: tuple[Wanted, NStep | None] | None = None  # A learner asks for the same again and again.
 
@@ -51,13 +60,23 @@ class Buffer:
         return self.store.schema if self.store else None
 
     @property
+    def head(self) -> int:
+        return self.store.head if self.store else 0
+
+    @property
     def end(self) -> int:
         return self.store.end if self.store else 0
 
+    @property
+    def size(self) -> int:
+        return self.end - self.head + (self.queue.front_rows if self.queue else 0)
+
     def retune(self, settings: Settings) -> None:
         if settings.seed != self.settings.seed:
-            self._rng = np.random.default_rng(settings.seed)
-        self.settings = settings
+            self._rng = _generator(settings)
+        if settings.samples_per_insert != self.settings.samples_per_insert:
+            self.limiter = Limiter(settings)
+        self.settings, self.limiter.slack = settings, settings.slack_in_force
         if self.store:
             self.store.retune(settings)
 
@@ -67,52 +86,48 @@ class Buffer:
             self._packer = Packer(schema)
         return self._packer.pack_chunk(values)
 
-    def prepare(self, chunk: Chunk) -> Chunk:
-        """A chunk with rows, checked, under the buffer's schema or the one that it would give the buffer."""
-        schema = self.schema or chunk.schema.with_float_reward(self.roles.name("reward"))
-        if chunk.schema.encoded != schema.encoded:
-            check_reply_size(len(chunk), chunk.raw_bytes, MAX_REPLY_BYTES)
-            sent, chunk = chunk, self.pack(schema, chunk.unpack())
-            chunk.rows[:, :PREFIX_BYTES] = sent.rows[:, :PREFIX_BYTES]
-        given = chunk.priorities
-        given = given[given == given]
-        if len(given):
-            self.require_priorities()
-            checked_priorities(given, len(given))
-        streamed = np.count_nonzero(chunk.streams)
-        if streamed != len(chunk) and (streamed or self.settings.sequences):
-            raise InvalidRequest(f"buffer '{self.name}' needs a stream for each row: use a writer or append(stream=)")
-        if streamed and self.store:
-            self.store.streams.check_room(chunk.streams, self.store.head)
-        return chunk
+    def why_not_append(self) -> str | None:
+        """Never a reason at the same time as `why_not_sample` has one, so both sides cannot wait at once."""
+        settings, store = self.settings, self.store
+        if store is None:
+            return None
+        if self.queue:
+            if store.size >= settings.capacity or (self.size >= settings.capacity and not self._starved):
+                return f"the queue holds {self.size} of {settings.capacity} rows"
+            if settings.max_bytes and store.stored_bytes >= settings.max_bytes and not self._starved:
+                return f"the queue holds its max_bytes of {format_size(settings.max_bytes)}"
+            return None
+        reason = self.limiter.why_not_append()
+        return None if reason is None or self._starved or self._lack(1) else reason
 
     def append(self, chunk: Chunk) -> None:
         assert self.store is not None
         head = self.store.head
         self.store.append(chunk)
-        if self.settings.max_bytes and self.store.pools:
-            self.store.evict_to(self.store.head_within(self.settings.max_bytes))
+        self.limiter.appended += len(chunk)
         self.counters["appended"] += len(chunk)
-        self.counters["evicted"] += self.store.head - head
+        self.counters["evicted"] += 0 if self.queue else self.store.head - head
+        self._starved = False
+
+    def evict_to(self, head: int) -> None:
+        if self.store and head > self.store.head:
+            self.counters["evicted"] += head - self.store.head
+            self.store.evict_to(head)
 
     def clear(self) -> None:
+        self.limiter = Limiter(self.settings)
+        if self.queue:
+            self.queue.clear()
         if self.store:
             self.store.clear()
 
     def check_sample(self, wanted: Wanted) -> NStep | None:
         """Raises if no wait can make the sample possible."""
         if self._checked is None or self._checked[0] != wanted:
-            sequences = self.settings.sequences
-            if wanted.n_step > 1 and wanted.gamma is None:
-                raise InvalidRequest(f"n_step={wanted.n_step} needs gamma, which has no default: pass gamma=0.99, say")
-            if sequences and wanted.gamma is not None:
-                raise InvalidRequest(f"buffer '{self.name}' hands out sequences, so it takes neither n_step nor gamma")
-            self._check_reply_size(wanted.batch_size * (sequences.length if sequences else 1), wanted.reply_limit)
-            if wanted.batch_size * wanted.n_step > MAX_BATCH_ROWS:
-                raise InvalidRequest(f"batch_size times n_step is over the limit of {MAX_BATCH_ROWS:,}")
-            if self.schema is None:
+            self._check_options(wanted)
+            if self.store is None:
                 return None
-            n_step = None if wanted.gamma is None else NStep(self.schema, self.roles, wanted.n_step, wanted.gamma)
+            n_step = None if wanted.gamma is None else NStep(self.store.blueprint, wanted.n_step, wanted.gamma)
             self._checked = wanted, n_step
         if wanted.n_step > 1 and self.store and self.store.streams.unlinked_end > self.store.head:
             raise InvalidRequest(
@@ -123,54 +138,87 @@ class Buffer:
 
     def why_not_sample(self, wanted: Wanted) -> str | None:
         self.check_sample(wanted)
-        store, settings = self.store, self.settings
-        needed = settings.min_size or min(wanted.batch_size, settings.capacity)
-        if store and store.full:
-            needed = 1  # Not every row starts a window, and a full buffer will never hold more of them.
-        if store is None or store.drawable < needed:
-            return f"it has {store.drawable if store else 0} of {needed} {'windows' if settings.sequences else 'rows'}"
-        if store.priorities and store.priorities.tree.total == 0:
-            return "every row has priority 0"
-        return None
+        self._apply_version_floor(wanted)
+        if lack := self._lack(wanted.batch_size, wanted.min_version):
+            self._starved = True
+            return lack if wanted.min_version is None else f"{lack} of version {wanted.min_version} or later"
+        return self.limiter.why_not_sample()
 
-    def sample(self, wanted: Wanted) -> Reply:
+    def sample(self, wanted: Wanted, count: int) -> Reply:
+        """Call straight after `why_not_sample` or `report`."""
         store, n_step = self.store, self.check_sample(wanted)
         assert store is not None
-        draw = store.draw(self._rng, wanted.batch_size)
+        draw = store.draw(self._rng, count)
         read = read_windows if self.settings.sequences else n_step.read if n_step else read_rows
         reply = read(store, draw.slots, wanted.reply_limit)
         reply["probabilities"], reply["least_probability"] = draw.probabilities, draw.least_probability
         reply["drawable"] = store.drawable
-        self.counters["sampled"] += wanted.batch_size
+        self.counters["sampled"] += count
+        self.limiter.sampled += count * self.settings.window_length
         return reply
+
+    def report(self, wanted: Wanted, max_priority: float) -> Reply:
+        """What a client needs to split its batches over shards. The shards share their default priority."""
+        self.check_sample(wanted)
+        self._apply_version_floor(wanted)
+        store = self.store
+        if store is None:
+            return {"mass": 0.0, "least_mass": 0.0, "drawable": 0, "full": False, "max_priority": max_priority}
+        store.max_priority = max(store.max_priority, max_priority)
+        tree = store.priorities.tree if store.priorities else None
+        return {
+            "mass": tree.total if tree else store.size,
+            "least_mass": tree.least if tree else 1.0,
+            "drawable": store.drawable,
+            "full": store.full and wanted.min_version is None,
+            "max_priority": store.max_priority,
+        }
+
+    def plan_take(self, wanted: Wanted) -> Plan:
+        assert self.queue is not None and self.store is not None
+        return self.queue.plan(self.store, wanted.batch_size, wanted.min_version, wanted.reply_limit)
+
+    def take(self, plan: Plan, reader: int | None, sequence: int) -> None:
+        """Hands a queue's rows to `reader`, or with None sets them aside for the next batch."""
+        assert self.queue is not None and self.store is not None
+        self.store.evict_to(plan.head)
+        self.queue.take(plan, reader, sequence)
+        self.counters["passed_over"] += plan.passed_over
+        self.counters["sampled"] += 0 if reader is None else sum(len(part["ids"]) for part in plan.parts)
 
     def update_priorities(self, ids: Array, priorities: Array) -> Reply:
         self.require_priorities()
-        applied = self.store.update_priorities(ids, priorities) if self.store else 0
-        self.counters["updated"] += applied
-        self.counters["stale"] += len(ids) - applied
-        return {"applied": applied, "stale": len(ids) - applied}
+        return self._tally("updated", ids, self.store.update_priorities(ids, priorities) if self.store else 0)
 
-    def get(self, ids: Array, limit: int) -> Reply:
-        first_id = self.base + (self.store.head if self.store else 0)
-        gone = (ids < first_id) | (ids >= self.base + self.end)
+    def overwrite(self, ids: Array, chunk: Chunk) -> Reply:
+        assert self.store is not None
+        return self._tally("overwritten", ids, self.store.overwrite(ids, chunk))
+
+    def get(self, ids: Array, limit: int, *, details: bool = False) -> Reply:
+        gone = ~self.store.holds(ids) if self.store else np.ones(len(ids), bool)
         if gone.any():
             raise NotFound(f"buffer '{self.name}' holds no row with id {ids[gone][0]}; it may have been evicted")
-        return self.at(ids - first_id, limit)
+        return self.at(ids - (self.base + self.head), limit, details=details)
 
-    def at(self, positions: Array | slice, limit: int) -> Reply:
-        size = self.store.size if self.store else 0
+    def at(self, positions: Array | slice, limit: int, *, details: bool = False) -> Reply:
+        """`details` adds each row's priority and the number of its stream."""
+        size, store = self.end - self.head, self.store
         if isinstance(positions, slice):
             chosen = range(size)[positions]
-            self._check_reply_size(len(chosen), limit)
+            check_reply_size(len(chosen), self.reply_bytes(len(chosen)), limit)
             positions = np.arange(len(chosen)) * (chosen.step if len(chosen) > 1 else 1) + chosen.start
-        self._check_reply_size(len(positions), limit)
+        check_reply_size(len(positions), self.reply_bytes(len(positions)), limit)
         outside = (positions < -size) | (positions >= size)
         if outside.any():
             raise NotFound(f"buffer '{self.name}' has {size} rows, so none at position {positions[outside][0]}")
-        if self.store is None:
+        if store is None:
             return {"schema": None, "ids": positions}
-        return read_rows(self.store, (positions % max(size, 1) + self.store.head) % self.store.slots, limit)
+        slots = (positions % max(size, 1) + store.head) % store.slots
+        extra = {"priorities": store.priorities_of(slots), "streams": store.streams.runs_of(slots)} if details else {}
+        return read_rows(store, slots, limit) | extra
+
+    def reply_bytes(self, rows: int) -> int:
+        return rows * self.store.schema.raw_bytes if self.store else 0
 
     def require_priorities(self) -> None:
         if self.settings.kind != "prioritized":
@@ -178,29 +226,49 @@ class Buffer:
                 f"buffer '{self.name}' is {self.settings.kind}: for priorities create it as kind='prioritized'"
             )
 
-    def describe(self) -> Reply:
-        store = self.store
-        size = store.size if store else 0
-        return {
-            "name": self.name,
-            **self.settings.describe(),
-            "schema": store.schema.describe() if store else None,
-            "size": size,
-            "drawable": store.drawable if store else 0,
-            "first_id": self.base + self.end - size,
-            "max_priority": (store.max_priority if store else 1.0) if self.settings.kind == "prioritized" else None,
-            "bytes": {
-                "stored": store.stored_bytes if store else 0,
-                "raw": store.raw_bytes if store else 0,
-            },
-            "blocks": sum(pool.blocks for pool in store.pools) if store else 0,
-            "counters": dict(self.counters),
-        }
+    def _tally(self, counter: str, ids: Array, applied: int) -> Reply:
+        self.counters[counter] += applied
+        self.counters["stale"] += len(ids) - applied
+        return {"applied": applied, "stale": len(ids) - applied}
 
-    def describe_episodes(self, fields: Sequence[str]) -> Reply:
-        if self.store is None:
-            return {"count": 0, "recent": 0, "return": None, "length": None, "steps": 0, "fields": {}}
-        return describe_episodes(self.store, fields)
+    def _check_options(self, wanted: Wanted) -> None:
+        settings, store = self.settings, self.store
+        if wanted.n_step > 1 and wanted.gamma is None:
+            raise InvalidRequest(f"n_step={wanted.n_step} needs gamma, which has no default: pass gamma=0.99, say")
+        if wanted.gamma is not None and (settings.sequences or self.queue):
+            kind = "is a queue" if self.queue else "hands out sequences"
+            raise InvalidRequest(f"buffer '{self.name}' {kind}, so it takes neither n_step nor gamma")
+        if self.queue and wanted.batch_size > settings.capacity:
+            raise InvalidRequest(f"a batch of {wanted.batch_size} is more than the queue holds: {settings.capacity}")
+        rows = wanted.batch_size * settings.window_length
+        check_reply_size(rows, self.reply_bytes(rows), wanted.reply_limit)
+        if wanted.batch_size * wanted.n_step > MAX_BATCH_ROWS:
+            raise InvalidRequest(f"batch_size times n_step is over the limit of {MAX_BATCH_ROWS:,}")
+        if wanted.min_version is not None and store and not store.blueprint.version:
+            name = self.roles.require(store.schema, "version", "min_version")
+            raise InvalidRequest(f"min_version needs '{name}' to be one integer, not {store.schema.fields[name]}")
 
-    def _check_reply_size(self, rows: int, limit: int) -> None:
-        check_reply_size(rows, rows * self.schema.raw_bytes if self.schema else 0, limit)
+    def _apply_version_floor(self, wanted: Wanted) -> None:
+        if self.store and (gate := self.store.gate):
+            gate.move_floor(NO_FLOOR if wanted.min_version is None else wanted.min_version)
+            self.counters["passed_over"] += gate.passed_over
+            gate.passed_over = 0
+
+    def _lack(self, batch_size: int, min_version: int | None = None) -> str | None:
+        store, settings = self.store, self.settings
+        needed = settings.min_size or min(batch_size, settings.capacity)
+        present = store.drawable if store else 0
+        if store and self.queue:
+            present = self.queue.available(store, needed, min_version)
+        elif store and present < needed and store.full:
+            # Not every row starts a window, and a full buffer will never hold many more that do.
+            needed = min(needed, max(store.gate.finished_rows if store.gate else present, 1))
+        if present < needed:
+            return f"it has {present} of {needed} {'windows' if settings.sequences else 'rows'}"
+        if store and store.priorities and store.priorities.tree.total == 0:
+            return "every row has priority 0"
+        return None
+
+
+def _generator(settings: Settings) -> np.random.Generator:
+    return np.random.default_rng(None if settings.seed is None else [settings.seed, *(settings.shard or ())])

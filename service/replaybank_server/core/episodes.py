@@ -17,9 +17,11 @@ _MAX_STEPS = 100_000
 _MAX_VALUES = 500_000
 
 
-def describe_episodes(store: Store, asked: Sequence[str]) -> dict[str, Any]:
+def describe_episodes(store: Store | None, asked: Sequence[str]) -> dict[str, Any]:
     """`fields` covers the reward, the action and the fields `asked` for, over those episodes' stored steps."""
-    schema, roles, recent = store.schema, store.roles, store.streams.recent_episodes
+    if store is None:
+        return {"count": 0, "recent": 0, "return": None, "length": None, "steps": 0, "fields": {}}
+    schema, roles, recent = store.schema, store.blueprint.roles, store.streams.recent_episodes
     sizes = {name: math.prod(column.shape) for name, column in schema.columns.items() if not column.pooled}
     small = {name: size for name, size in sizes.items() if size <= _MAX_ELEMENTS}
     for name in asked:
@@ -35,7 +37,7 @@ def describe_episodes(store: Store, asked: Sequence[str]) -> dict[str, Any]:
     return {
         "count": store.streams.episode_count,
         "recent": len(recent),
-        "return": _summary(recent["reward"]) if store.reward else None,
+        "return": _summary(recent["reward"]) if store.blueprint.reward else None,
         "length": _summary(recent["length"]),
         "steps": len(slots),
         "fields": {name: _summary(store.column(name, slots)) for name in names},

@@ -19,22 +19,24 @@ _SLICE_BYTES = 2**19
 
 def inspect(chunk: Chunk) -> Iterator[None]:
     """Raises unless every reference leads to a sound block. Yields several times a millisecond, so others can run."""
+    check_structure(chunk)
+    for group, sheet in zip(chunk.schema.groups, chunk.sheets, strict=True):
+        if group.frame_bytes:
+            yield from _check_frames(sheet, group.frame_bytes)
+        else:
+            _check_values(sheet, chunk.references(group), group)
+
+
+def check_structure(chunk: Chunk) -> None:
+    """What the pool's kernels, which check no bounds, rely on."""
     for group, sheet in zip(chunk.schema.groups, chunk.sheets, strict=True):
         sizes, keys, references = sheet.entries["size"], sheet.entries["key"], chunk.references(group)
-        starts = sheet.starts()
-        _require(bool((sizes > 0).all()) and starts[-1] == len(sheet.data), "the sizes do not add up")
+        _require(bool((sizes > 0).all()) and sizes.sum(dtype=np.int64) == len(sheet.data), "the sizes do not add up")
         _require(bool(((references >= 0) & (references <= len(sizes))).all()), "a row refers to no block")
-        if group.frame_bytes:
-            _require(bool(((keys >= 0) & (keys <= np.arange(len(keys)))).all()), "a key does not come first")
-            is_key = np.zeros(len(keys) + 1, bool)
-            is_key[keys] = True
-            _require(not keys[is_key[1:]].any(), "a key has a key")
-            _require(not keys[sizes == group.frame_bytes].any(), "a raw frame has a key")
-            _require(_have_length(sheet.data, starts, group.frame_bytes), "a frame has the wrong length")
-            yield from _check_frames(sheet, starts, is_key[1:], group.frame_bytes)
-        else:
-            _require(not keys.any(), "a value has a key")
-            _check_values(sheet, starts, references, group)
+        _require(bool(((keys >= 0) & (keys <= np.arange(len(keys)))).all()), "a key does not come first")
+        _require(not keys[keys[keys > 0] - 1].any(), "a key has a key")
+        _require(not keys[sizes >= group.frame_bytes].any(), "a raw block has a key")
+        _require(not group.frame_bytes or bool((sizes <= group.frame_bytes).all()), "a block is larger than its frame")
 
 
 def _require(condition: bool, fault: str) -> None:
@@ -42,7 +44,10 @@ def _require(condition: bool, fault: str) -> None:
         raise InvalidRequest(f"a block of this append is damaged: {fault}")
 
 
-def _check_frames(sheet: Sheet, starts: Array, is_key: Array, frame_bytes: int) -> Iterator[None]:
+def _check_frames(sheet: Sheet, frame_bytes: int) -> Iterator[None]:
+    starts, is_key = sheet.starts(), np.zeros(len(sheet.entries) + 1, bool)
+    is_key[sheet.entries["key"]] = True
+    _require(_have_length(sheet.data, starts, frame_bytes), "a frame has the wrong length")
     step = max(_SLICE_BYTES // frame_bytes, 1)
     for first in range(0, len(sheet.entries), step):
         if first:
@@ -51,7 +56,7 @@ def _check_frames(sheet: Sheet, starts: Array, is_key: Array, frame_bytes: int) 
         chosen = np.concatenate([np.unique(keys[(keys > 0) & (keys <= first)]) - 1, np.arange(len(keys)) + first])
         frames = sheet.frames(chosen, starts, frame_bytes).reshape(-1).data
         claimed = sheet.entries["digest"][chosen].tobytes()
-        roles = zip(is_key[chosen].tolist(), sheet.entries["key"][chosen].tolist(), strict=True)
+        roles = zip(is_key[chosen + 1].tolist(), sheet.entries["key"][chosen].tolist(), strict=True)
         for i, (key, has_key) in enumerate(roles):
             frame, digest = frames[i * frame_bytes : (i + 1) * frame_bytes], claimed[i * 16 : i * 16 + 16]
             # A key that no block uses can remain from a step that was refused.
@@ -59,7 +64,8 @@ def _check_frames(sheet: Sheet, starts: Array, is_key: Array, frame_bytes: int) 
                 _require(False, "a frame does not match its checksum")
 
 
-def _check_values(sheet: Sheet, starts: Array, references: Array, group: Group) -> None:
+def _check_values(sheet: Sheet, references: Array, group: Group) -> None:
+    starts = sheet.starts()
     sizes = np.diff(starts, prepend=0)
     for place, column in enumerate(group.columns):
         _require(not (sizes[references[:, place]] % column.field.nbytes).any(), f"'{column.name}' has part of an item")
@@ -91,6 +97,6 @@ def _have_length(data: Array, starts: Array, frame_bytes: int) -> bool:
                 at += 0 if is_match else run
                 if at >= stop:
                     break
-        if length != frame_bytes or at != stop or stop - starts[block] > frame_bytes:
+        if length != frame_bytes or at != stop:
             return False
     return True

@@ -11,9 +11,8 @@ import numpy as np
 from replaybank.protocol.arrays import Array
 from replaybank.protocol.columns import Layout, place_columns
 from replaybank.protocol.errors import InvalidRequest
-from replaybank.protocol.roles import Roles
-from replaybank.protocol.schema import Schema
 
+from .blueprint import Blueprint
 from .kernels import f8, i8, kernel, prefetch, reads, writes
 from .reading import Reply, gather
 from .store import Store
@@ -23,7 +22,8 @@ from .streams import LINK
 class NStep:
     """Made only if the schema has what it takes."""
 
-    def __init__(self, schema: Schema, roles: Roles, steps: int, gamma: float) -> None:
+    def __init__(self, blueprint: Blueprint, steps: int, gamma: float) -> None:
+        schema, roles = blueprint.schema, blueprint.roles
         purpose = f"n_step={steps}" if steps > 1 else "gamma"
         self._steps, self._gamma = steps, gamma
         self._reward = reward = schema.columns[roles.require(schema, "reward", purpose)]
@@ -42,9 +42,10 @@ class NStep:
     def read(self, store: Store, slots: Array, limit: int) -> Reply:
         count, reward, rows = len(slots), self._reward, store.ring.rows
         last, returns, decays = slots.copy(), np.zeros((count, math.prod(reward.shape))), np.ones(count)
+        versions = (store.gate.versions, store.gate.floor) if store.gate else (slots[:0], 0)
         _accumulate(
             store.streams.links, rows.view(np.float32), rows.view(np.float64), reward.offset, reward.dtype.itemsize,
-            self._steps, self._gamma, last, returns, decays,
+            self._steps, self._gamma, *versions, last, returns, decays,
         )  # fmt: skip
         layout = Layout(store.schema, count)
         reply = gather(store, layout, slots, limit, self._late, last)
@@ -66,10 +67,23 @@ def _count_agents(reward: tuple[int, ...], flags: tuple[int, ...]) -> int:
     return agents if agents in np.cumprod(reward) else 0
 
 
-@kernel(reads(LINK), reads("f4", 2), reads("f8", 2), i8, i8, i8, f8, writes("i8"), writes("f8", 2), writes("f8"))
+@kernel(
+    reads(LINK),
+    reads("f4", 2),
+    reads("f8", 2),
+    i8,
+    i8,
+    i8,
+    f8,
+    reads("i8"),
+    i8,
+    writes("i8"),
+    writes("f8", 2),
+    writes("f8"),
+)
 def _accumulate(
     links: Array, singles: Array, doubles: Array, offset: int, size: int, steps: int, gamma: float,
-    slots: Array, returns: Array, decays: Array,
+    versions: Array, floor: int, slots: Array, returns: Array, decays: Array,
 ) -> None:  # fmt: skip
     """Moves `slots` to step k. `singles` and `doubles` both view the ring, whose rewards are `size` bytes each."""
     width, first = doubles.shape[1] * 8, offset // size
@@ -88,9 +102,10 @@ def _accumulate(
             decays[i] *= gamma
             if step + 1 < steps and links[slot]["next"] and not links[slot]["ends_episode"]:
                 slot += links[slot]["next"]
-                slots[i] = slot - len(links) if slot >= len(links) else slot
-                walking[going_on] = i
-                going_on += 1
+                slot = slot - len(links) if slot >= len(links) else slot
+                if len(versions) == 0 or versions[slot] >= floor:
+                    slots[i], walking[going_on] = slot, i
+                    going_on += 1
         count = going_on
 
 

@@ -65,7 +65,9 @@ class Pool:
     def resident_bytes(self) -> int:
         return self._cost(self._state["top_cell"].item(), self._state["top_handle"].item())
 
-    def most_bytes_for(self, sheet: Sheet) -> int:
+    def most_bytes_for(self, sheet: Sheet | None) -> int:
+        if sheet is None:
+            return 0
         return self._cost(len(sheet.data) // self._cells.shape[1] + len(sheet.entries), len(sheet.entries))
 
     def acquire(self, slots: Array, start: int, stop: int, sheet: Sheet) -> None:

@@ -10,6 +10,7 @@ from replaybank.protocol.arrays import Array
 from replaybank.protocol.columns import Layout, place_columns
 from replaybank.protocol.errors import InvalidRequest
 from replaybank.protocol.limits import MAX_BATCH_ROWS, format_size
+from replaybank.protocol.write_back import PADDING
 
 from .pool import Pool
 from .store import Store
@@ -22,17 +23,11 @@ def read_rows(store: Store, slots: Array, limit: int) -> Reply:
 
 
 def read_windows(store: Store, slots: Array, limit: int) -> Reply:
-    sequences = store.settings.sequences
-    assert sequences is not None
-    paths = store.streams.follow(slots, sequences.length, across=sequences.episodes == "across")
-    layout = Layout(store.schema, len(slots), sequences.length, store.first_only)
-    timed = tuple(name for name in store.schema.fields if name not in store.first_only)
+    paths, first_only = store.windows(slots), store.blueprint.first_only
+    layout = Layout(store.schema, len(slots), paths.shape[1], first_only)
+    timed = tuple(name for name in store.schema.fields if name not in first_only)
     reply = gather(store, layout, slots, limit, timed, paths.reshape(-1))
-    return reply | {"step_ids": np.where(paths >= 0, _ids(store, paths), -1), "first_only": store.first_only}
-
-
-def _ids(store: Store, slots: Array) -> Array:
-    return (slots - store.head) % store.slots + (store.base + store.head)
+    return reply | {"step_ids": np.where(paths >= 0, store.ids_of(paths), PADDING), "first_only": first_only}
 
 
 def gather(
@@ -44,7 +39,7 @@ def gather(
     store.ring.gather(slots, spans, columns)
     if others:
         store.ring.gather(other_slots, other_spans, columns)
-    reply = {"schema": store.schema.encoded, "columns": columns, "ids": _ids(store, slots)}
+    reply = {"schema": store.schema.encoded, "columns": columns, "ids": store.ids_of(slots)}
     if store.pools:
         reply["sheets"] = [_sheet(pool, layout, columns, limit) for pool in store.pools]
     return reply

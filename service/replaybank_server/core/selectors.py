@@ -7,7 +7,7 @@ import numpy as np
 from replaybank.protocol.arrays import Array
 
 from . import sum_tree
-from .kernels import f8, i8, kernel, prefetch, reads, writes
+from .kernels import f8, flag, i8, kernel, prefetch, reads, writes
 from .memory import reserve
 from .sum_tree import SumTree
 
@@ -31,21 +31,19 @@ class Priorities:
 
     def __init__(self, slots: int, alpha: float, eps: float) -> None:
         self.values = reserve(slots, np.float64)
-        self._open = reserve(slots, np.bool_)
+        self.is_open = reserve(slots, np.bool_)
         self.tree = SumTree(slots)
         self.alpha, self.eps = alpha, eps
         self.drawable = 0
 
     def open(self, slots: Array) -> None:
-        """Makes rows drawable. None of them may be so already."""
-        self._open[slots] = True
-        self.drawable += len(slots)
+        """Makes distinct rows drawable."""
+        self.drawable += _switch(self.is_open, slots, True)
         self.refresh(slots)
 
     def close(self, slots: Array) -> None:
         """Makes distinct rows undrawable."""
-        self.drawable -= int(np.count_nonzero(self._open[slots]))
-        self._open[slots] = False
+        self.drawable -= _switch(self.is_open, slots, False)
         self.refresh(slots)
 
     def update(self, ids: Array, priorities: Array, base: int, head: int, end: int) -> tuple[int, float]:
@@ -56,7 +54,7 @@ class Priorities:
         return applied, largest
 
     def refresh(self, slots: Array) -> None:
-        _weigh(self.values, self._open, self.tree.masses, slots, self.alpha, self.eps)
+        _weigh(self.values, self.is_open, self.tree.masses, slots, self.alpha, self.eps)
         self.tree.propagate(slots)
 
     def draw(self, rng: np.random.Generator, count: int) -> Draw:
@@ -66,6 +64,15 @@ class Priorities:
         _stratify(rng.random(2 * count), total, targets)
         slots = self.tree.find(targets)
         return Draw(slots, self.tree.masses.take(slots) / total, self.tree.least / total)
+
+
+@kernel(writes("?"), reads("i8"), flag)
+def _switch(is_open: Array, slots: Array, state: bool) -> int:
+    changed = 0
+    for slot in slots:
+        changed += is_open[slot] != state
+        is_open[slot] = state
+    return changed
 
 
 @kernel(writes("f8"), reads("f8"), reads("i8"), reads("f8"), i8, i8, i8, writes("i8"))

@@ -3,15 +3,17 @@
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator, with_config
+from pydantic.json_schema import SkipJsonSchema
 from typing_extensions import TypedDict
 
 from replaybank.protocol.errors import Conflict
-from replaybank.protocol.limits import MAX_ALPHA, MAX_CAPACITY, MAX_FIELDS, MAX_PRIORITY, parse_size
+from replaybank.protocol.limits import MAX_ALPHA, MAX_CAPACITY, MAX_FIELDS, MAX_PRIORITY, MAX_SHARDS, parse_size
 
 Count = Annotated[int, Field(ge=1, le=MAX_CAPACITY)]
 
 # These may change on resume. The rest is the layout.
-_TUNING = ("alpha", "eps", "min_size", "seed")
+_TUNING = ("alpha", "eps", "min_size", "samples_per_insert", "slack", "seed")
+_SLACK_STEPS = 100
 
 
 def _listed(names: Any) -> Any:
@@ -22,6 +24,7 @@ def _parsed_size(size: Any) -> Any:
     return parse_size(size) if isinstance(size, str) else size
 
 
+ShardCount = Annotated[int, Field(ge=0, le=MAX_SHARDS)]
 Size = Annotated[int, BeforeValidator(_parsed_size), Field(ge=1, lt=2**62)]
 Names = Annotated[list[str], BeforeValidator(_listed), Field(max_length=MAX_FIELDS)]
 
@@ -32,6 +35,7 @@ class RoleNames(TypedDict, total=False):
     terminated: str
     truncated: str
     action: str
+    version: str
     next: Annotated[Names, Field(min_length=1)]
 
 
@@ -56,29 +60,42 @@ class Sequences(_Frozen):
 
 class Settings(_Frozen):
     capacity: Count = Field(description="Rows held. Past it the oldest are evicted.")
-    kind: Literal["circular", "prioritized"] = "circular"
+    kind: Literal["circular", "prioritized", "queue"] = "circular"
     alpha: float = Field(0.6, ge=0, le=MAX_ALPHA, description="A row's mass is (priority + eps) ** alpha.")
     eps: float = Field(1e-6, ge=0, le=MAX_PRIORITY)
     min_size: Count | None = Field(None, description="Rows needed before sampling. Default: the batch size.")
     roles: RoleNames | None = Field(None, description="The field that plays each role, if it has another name.")
     sequences: Sequences | None = None
     max_bytes: Size | None = Field(None, description="Past it the oldest rows are evicted. Also as text, like '2GB'.")
+    samples_per_insert: float | None = Field(None, ge=1e-9, le=1e9, description="Sampled steps per appended step.")
+    slack: float | None = Field(None, ge=0, le=1e15, description="Sampled steps by which either side may be ahead.")
+    durable: bool = Field(True, description="Whether rows outlive the server. The settings always do.")
     seed: int | None = Field(None, ge=0, lt=2**64)
+    shard: SkipJsonSchema[tuple[ShardCount, ShardCount] | None] = None  # This one's number, and how many there are.
 
     @model_validator(mode="after")
     def _refuse_what_would_be_ignored(self) -> Self:
-        if self.min_size is not None and self.min_size > self.capacity:
+        if self.min_size is not None and self.min_size > self.capacity and not self.shard:
             raise ValueError(f"min_size {self.min_size} is above the capacity {self.capacity}, so it is never reached")
         if self.sequences and self.sequences.length > self.capacity:
             raise ValueError(f"a window of {self.sequences.length} steps does not fit the capacity {self.capacity}")
         if self.kind != "prioritized":
             self._refuse(("alpha", "eps"), "applies only to kind='prioritized'")
+        if self.kind == "queue":
+            self._refuse(("sequences", "samples_per_insert", "seed"), "does not apply to a queue")
+        if self.samples_per_insert is None:
+            self._refuse(("slack",), "needs samples_per_insert")
+        if self.shard and (self.kind == "queue" or self.samples_per_insert or self.shard[0] >= self.shard[1]):
+            raise ValueError("queues and samples_per_insert need a single server, not shards")
         return self
 
     @property
-    def weighted(self) -> bool:
-        """Whether draws need a sum tree: for priorities, or because not every row is drawable."""
-        return self.kind == "prioritized" or self.sequences is not None
+    def window_length(self) -> int:
+        return self.sequences.length if self.sequences else 1
+
+    @property
+    def slack_in_force(self) -> float:
+        return _SLACK_STEPS * max(self.samples_per_insert or 1, 1) if self.slack is None else self.slack
 
     @property
     def mass_rule(self) -> tuple[float, float]:

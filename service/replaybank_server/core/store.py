@@ -1,52 +1,37 @@
-"""The rows of a buffer whose schema is known, with their links and priorities."""
+"""The rows of a buffer whose schema is known, with their blocks, links and priorities."""
 
-from contextlib import suppress
+from typing import Any
 
 import numpy as np
 
 from replaybank.protocol.arrays import Array
 from replaybank.protocol.chunk import Chunk
-from replaybank.protocol.errors import InvalidRequest
-from replaybank.protocol.roles import Roles, episode_ends
-from replaybank.protocol.schema import Schema
+from replaybank.protocol.roles import episode_ends
+from replaybank.protocol.schema import PREFIX_BYTES
 
+from .blueprint import Blueprint
 from .pool import Pool
 from .ring import Ring
 from .selectors import Draw, Priorities, draw_uniformly
 from .settings import Settings
 from .streams import Streams, Windows
-
-
-def bytes_per_row(settings: Settings, schema: Schema | None) -> int:
-    return (schema.width if schema else 0) + Streams.BYTES_PER_SLOT + settings.weighted * Priorities.BYTES_PER_SLOT
-
-
-def slot_count(settings: Settings, schema: Schema | None) -> int:
-    if settings.max_bytes is None:
-        return settings.capacity
-    return min(settings.capacity, settings.max_bytes // bytes_per_row(settings, schema))
+from .versions import VersionGate
 
 
 class Store:
-    """The live rows are the numbers `[head, end)`. Once made, nothing here can fail: input is checked before."""
+    """The live rows are the numbers `[head, end)`, and a row's id is `base` plus its number.
 
-    def __init__(self, settings: Settings, schema: Schema, base: int, pool_limit: int) -> None:
-        """No pool may be asked to hold more than `pool_limit` bytes."""
+    Nothing here refuses: input is checked before, and no pool is asked to hold more than `pool_limit` bytes.
+    """
+
+    def __init__(self, blueprint: Blueprint, base: int, pool_limit: int) -> None:
+        self.blueprint = blueprint
+        self.schema = blueprint.schema
+        self.settings = blueprint.settings
+        self.slots = blueprint.slots
         self.base = base
         self.pool_limit = pool_limit
-        self.settings = settings
-        self.schema = schema
-        self.roles = Roles(settings.roles)
-        self.roles.check(schema)
-        self.first_only = self._first_only()
-        self._flags = self._episode_flags()
-        reward = schema.columns.get(self.roles.name("reward"))
-        self.reward = reward.name if reward and not reward.pooled else None
-        self.row_bytes = bytes_per_row(settings, schema)
-        self.slots = slot_count(settings, schema)
-        if self.slots < (least := settings.sequences.length if settings.sequences else 1):
-            raise InvalidRequest(f"max_bytes={settings.max_bytes} cannot hold {least} rows of {self.row_bytes} bytes")
-        self.streams = Streams(self.slots, settings.sequences)
+        self.streams = Streams(self.slots, self.settings.sequences)
         self.head = self.end = 0
         self.clear()
 
@@ -60,29 +45,27 @@ class Store:
 
     @property
     def full(self) -> bool:
-        return self.size == self.slots or self._has_evicted
+        return self.size == self.slots or self.has_evicted
 
     @property
     def stored_bytes(self) -> int:
-        return self.size * self.row_bytes + sum(pool.used_bytes for pool in self.pools)
+        return self.size * self.blueprint.row_bytes + sum(pool.used_bytes for pool in self.pools)
 
     @property
     def raw_bytes(self) -> int:
-        return self.size * self.schema.raw_bytes + sum(
-            p.referenced_bytes for p in self.pools if not p.group.frame_bytes
-        )
+        varying = sum(pool.referenced_bytes for pool in self.pools if not pool.group.frame_bytes)
+        return self.size * self.schema.raw_bytes + varying
 
     def clear(self) -> None:
         """New arrays, so that the system gets the old ones' memory back."""
         self.ring = Ring(self.slots, self.schema.width)
-        references = self.ring.rows.view(np.int32)
-        self.pools = [
-            Pool(group, references[:, group.start : group.stop], self.pool_limit) for group in self.schema.groups
-        ]
-        self._has_evicted = False
-        self.priorities = Priorities(self.slots, *self.settings.mass_rule) if self.settings.weighted else None
+        words = self.ring.rows.view(np.int32)
+        self.pools = [Pool(group, words[:, group.start : group.stop], self.pool_limit) for group in self.schema.groups]
+        self.priorities = Priorities(self.slots, *self.settings.mass_rule) if self.blueprint.weighted else None
+        self.gate = VersionGate(self.priorities) if self.priorities and self.blueprint.version else None
         self.streams.clear()
         self.max_priority = 1.0
+        self.has_evicted = False
         self.head = self.end
 
     def retune(self, settings: Settings) -> None:
@@ -93,26 +76,43 @@ class Store:
 
     def append(self, chunk: Chunk) -> None:
         """Of a chunk larger than the ring, the last rows stay."""
+        first = self.end
+        slots = self.place(chunk)
+        windows = self._link(chunk, first)
+        if self.priorities:
+            self._prioritize(self.priorities, chunk.priorities, slots, windows)
+
+    def place(self, chunk: Chunk) -> Array:
+        """Puts the rows in the ring, neither linked nor drawable yet, and returns the slots of those that stay."""
         first, end = self.end, self.end + len(chunk)
         self.evict_to(end - self.slots)
-        kept = max(self.head, first)
+        kept = min(max(self.head, first), end)
         self.ring.store(kept, chunk.rows[kept - first :])
+        slots = self.slots_of(kept, end)
         for pool, sheet in zip(self.pools, chunk.sheets, strict=True):
-            pool.acquire(self.slots_of(kept, end), 0, pool.references.shape[1], sheet)
-        windows = self._link(chunk, first)
+            pool.acquire(slots, 0, pool.references.shape[1], sheet)
         self.end = end
-        if self.priorities:
-            self._prioritize(self.priorities, chunk.priorities, self.slots_of(kept, end), windows)
+        return slots
+
+    def open(self, slots: Array, versions: Array | None = None) -> None:
+        """Makes rows drawable. A window's version is its oldest step's."""
+        if self.gate:
+            if versions is None and self.settings.sequences:
+                paths = self.windows(slots)
+                versions = self.versions_of(np.where(paths >= 0, paths, slots[:, None])).min(axis=1)
+            self.gate.open(slots, self.versions_of(slots) if versions is None else versions)
+        elif self.priorities:
+            self.priorities.open(slots)
 
     def evict_to(self, head: int) -> None:
         if head > self.head:
             if self.priorities or self.pools:
                 slots = self.slots_of(self.head, min(head, self.end))
-                if self.priorities:
-                    self.priorities.close(slots)
+                if drawing := self.gate or self.priorities:
+                    drawing.close(slots)
                 for pool in self.pools:
                     pool.release(slots)
-            self.head, self._has_evicted = head, True
+            self.head, self.has_evicted = head, True
 
     def head_within(self, max_bytes: int) -> int:
         """The least head at which the rows take at most `max_bytes`. The newest row always stays."""
@@ -123,8 +123,8 @@ class Store:
         while True:
             count = min(2 * count, self.size - 1)
             slots = self.slots_of(self.head, self.head + count)
-            freed = np.cumsum(sum((pool.freed_by(slots) for pool in self.pools), np.full(count, self.row_bytes)))
-            needed = int(np.searchsorted(freed, stored - max_bytes)) + 1
+            freed = sum((pool.freed_by(slots) for pool in self.pools), np.full(count, self.blueprint.row_bytes))
+            needed = int(np.searchsorted(freed.cumsum(), stored - max_bytes)) + 1
             if needed <= count or count == self.size - 1:
                 return self.head + min(needed, count)
 
@@ -139,8 +139,52 @@ class Store:
         self.max_priority = max(self.max_priority, largest)
         return applied
 
+    def overwrite(self, ids: Array, chunk: Chunk) -> int:
+        """Replaces the chunk's fields in the live rows among `ids`. For a repeated id the last row wins."""
+        live = np.flatnonzero(self.holds(ids))[::-1]
+        slots, last = np.unique((ids[live] - self.base) % self.slots, return_index=True)
+        sheets = {group.frame_bytes: sheet for group, sheet in zip(chunk.schema.groups, chunk.sheets, strict=True)}
+        for name, source in chunk.schema.columns.items():
+            target, start = self.schema.columns[name], PREFIX_BYTES + source.offset
+            pool = next((pool for pool in self.pools if target in pool.group.columns), None)
+            if pool:
+                places = [(offset // 4 - pool.group.start) for offset in (target.offset, target.offset + target.size)]
+                pool.release(slots, *places)
+            self.ring.rows[slots, target.offset : target.offset + target.size] = chunk.rows[
+                live[last], start : start + source.size
+            ]
+            if pool:
+                pool.acquire(slots, places[0], places[1], sheets[pool.group.frame_bytes])
+        return len(live)
+
+    def export(self, slots: Array) -> Chunk:
+        """The rows as an append would bring them, with their priorities and a stream for each linked run."""
+        chunk = Chunk(self.schema, np.empty((len(slots), PREFIX_BYTES + self.schema.width), np.uint8))
+        chunk.rows[:, PREFIX_BYTES:] = self.ring.rows[slots]
+        chunk.priorities[:] = self.priorities_of(slots)
+        chunk.streams[:] = self.streams.keys_of(slots)
+        for pool in self.pools:
+            references = chunk.references(pool.group)
+            numbers = references.flatten()
+            chunk.sheets += (pool.export(numbers),)
+            references[:] = numbers.reshape(references.shape)
+        return chunk
+
+    def holds(self, ids: Array) -> Array:
+        return (ids >= self.base + self.head) & (ids < self.base + self.end)
+
     def slots_of(self, start: int, stop: int) -> Array:
-        return np.arange(start, stop) % self.slots
+        start, stop = start % self.slots, start % self.slots + stop - start
+        return np.arange(start, stop) if stop <= self.slots else np.arange(start, stop) % self.slots
+
+    def ids_of(self, slots: Array) -> Array:
+        return (slots - self.head) % self.slots + (self.base + self.head)
+
+    def windows(self, slots: Array) -> Array:
+        """The slots of the window that starts at each of `slots`, padded with -1."""
+        sequences = self.settings.sequences
+        assert sequences is not None
+        return self.streams.follow(slots, sequences.length, across=sequences.episodes == "across")
 
     def column(self, name: str, slots: Array) -> Array:
         """One field of the rows in `slots`, which may have any shape. Slot -1 gives zeros."""
@@ -149,41 +193,35 @@ class Store:
         self.ring.gather(slots.reshape(-1), np.array([(column.offset, column.size, 0)]), out)
         return out.view(column.dtype).reshape(slots.shape + column.shape)
 
+    def versions_of(self, slots: Array) -> Array:
+        assert self.blueprint.version is not None
+        return self.column(self.blueprint.version, slots).reshape(slots.shape).astype(np.int64)
+
+    def priorities_of(self, slots: Array) -> Any:
+        """NaN where there is none."""
+        prioritized = self.priorities and self.settings.kind == "prioritized"
+        return self.priorities.values[slots] if self.priorities and prioritized else np.full(len(slots), np.nan)
+
     def _link(self, chunk: Chunk, first: int) -> Windows | None:
-        count = len(chunk)
-        if not chunk.streams[0]:
+        count, blueprint = len(chunk), self.blueprint
+        if not chunk.streams.any():
             self.streams.pass_over(first, first + count)
             return None
         ends, rewards = np.zeros(count, bool), np.zeros(count)
-        if self._flags:
-            ends = episode_ends([chunk.column(name) for name in self._flags])
-            if self.reward:
-                rewards = chunk.column(self.reward).reshape(count, -1).sum(axis=1, dtype=np.float64)
+        if blueprint.flags:
+            ends = episode_ends([chunk.column(name) for name in blueprint.flags])
+            if blueprint.reward:
+                rewards = chunk.column(blueprint.reward).reshape(count, -1).sum(axis=1, dtype=np.float64)
         return self.streams.link(chunk.streams.copy(), ends, rewards, first, self.head)
 
     def _prioritize(self, priorities: Priorities, given: Array, slots: Array, windows: Windows | None) -> None:
         largest = np.fmax(np.fmax.accumulate(given), self.max_priority)
         self.max_priority = largest.item(-1)
-        if self.settings.sequences and windows:
+        if self.settings.sequences:
             priorities.values[slots] = np.nan  # Unless an update comes first, it is set when the window is whole.
-            slots, completers = windows
+            slots, completers = windows or (slots[:0], slots[:0])
             chosen = np.where(np.isnan(given[completers]), priorities.values[slots], given[completers])
             priorities.values[slots] = np.fmin(chosen, largest[completers])
         else:
             priorities.values[slots] = np.fmin(given, largest)[len(given) - len(slots) :]
-        priorities.open(slots)
-
-    def _first_only(self) -> tuple[str, ...]:
-        names = self.settings.sequences.first_only if self.settings.sequences else ()
-        for name in names:
-            if not self.schema.under(name):
-                raise InvalidRequest(f"first_only names '{name}', which is not among {', '.join(self.schema.fields)}")
-        return tuple(field for name in names for field in self.schema.under(name))
-
-    def _episode_flags(self) -> list[str]:
-        sequences = self.settings.sequences
-        if sequences and (sequences.episodes != "across" or sequences.stride > 1):
-            return self.roles.flags(self.schema, "a sequence buffer that heeds episode ends")
-        with suppress(InvalidRequest):  # Without them a stream is one endless episode, and n-step says so.
-            return self.roles.flags(self.schema, "")
-        return []
+        self.open(slots)

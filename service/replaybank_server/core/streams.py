@@ -1,6 +1,6 @@
 """Which row follows which. Each row links to its neighbours in its stream, so interleaved actors never mix."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,8 +15,10 @@ from .settings import Sequences
 
 RECENT_EPISODES = 100
 
-# Links are distances in rows, and 0 for none.
-LINK = np.dtype([("next", "i4"), ("previous", "i4"), ("ends_episode", "?"), ("starts_window", "?")], align=True)
+# Links are distances in rows, and 0 for none. Rows that are linked share a `run`, which is 0 without a stream.
+LINK = np.dtype(
+    [("next", "i4"), ("previous", "i4"), ("run", "i4"), ("ends_episode", "?"), ("starts_window", "?")], align=True
+)
 # `position` counts the episode's steps so far. The `waiting` rows from `oldest` to `last` still lack a whole window.
 LANE = np.dtype(
     [("last", "i8"), ("position", "i8"), ("reward", "f8"), ("oldest", "i8"), ("waiting", "i4"), ("partial", "?")],
@@ -74,6 +76,8 @@ class Streams:
 
     def link(self, keys: Array, ends: Array, rewards: Array, first: int, head: int) -> Windows:
         """Adds the rows numbered from `first`. Those below `head` were evicted on arrival and only count."""
+        if not keys.all():
+            self.unlinked_end = first + int(np.flatnonzero(keys == 0)[-1]) + 1
         lanes, streams = self._lanes_for(keys >> FLAG_BITS, head)
         most = min(len(keys) + streams * self._rule[0], self._slots) if self._rule[0] else 0
         windows = np.empty((2, most), np.int64)
@@ -93,6 +97,30 @@ class Streams:
         """Up to `most` slots that hold the recent episodes' steps."""
         slots = np.empty(most, np.int64)
         return slots[: _trace_back(self.links, self.recent_episodes.copy(), head, slots)]
+
+    def runs_of(self, slots: Array) -> Array:
+        return self.links["run"][slots].astype(np.int64)
+
+    def keys_of(self, slots: Array) -> Array:
+        return self.runs_of(slots) << FLAG_BITS
+
+    def cut_all(self) -> None:
+        lanes = self._lanes
+        lanes["last"], lanes["waiting"], lanes["position"], lanes["partial"] = -1, 0, 0, True
+
+    def state(self) -> dict[str, Any]:
+        return {
+            "keys": np.fromiter(self._lane_of, np.int64),
+            "lanes": self._lanes[: len(self._lane_of)].view(np.uint8),
+            "episodes": self._episodes.view(np.uint8),
+            "episode_count": self.episode_count,
+            "unlinked_end": self.unlinked_end,
+        }
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self._lanes, self._episodes = state["lanes"].copy().view(LANE), state["episodes"].copy().view(EPISODE)
+        self._lane_of = dict(zip(state["keys"].tolist(), range(len(self._lanes)), strict=True))
+        self.episode_count, self.unlinked_end = state["episode_count"], state["unlinked_end"]
 
     def _lanes_for(self, names: Array, head: int) -> tuple[Array, int]:
         if (names == names[0]).all():
@@ -142,6 +170,11 @@ def _link(
     slots, completed = len(links), 0
     for i in range(len(keys)):
         lane, number = lanes[lane_of[i]], first + i
+        if keys[i] == 0:  # Recovery joins appends with and without a stream.
+            if number >= head:
+                link = links[number % slots]
+                link["next"], link["previous"], link["run"] = 0, 0, 0
+            continue
         if keys[i] & CUT or (keys[i] & RESET and lane["position"] > 0):
             lane["partial"] = (lane["partial"] or lane["position"] > 0) and not keys[i] & RESET
             lane["last"], lane["position"], lane["reward"], lane["waiting"] = -1, 0, 0.0, 0
@@ -153,6 +186,7 @@ def _link(
             link = links[number % slots]
             link["next"], link["previous"] = 0, distance
             link["ends_episode"], link["starts_window"] = ends[i], lane["position"] % stride == 0
+            link["run"] = links[lane["last"] % slots]["run"] if distance else number % (2**31 - 1) + 1
             if distance:
                 links[lane["last"] % slots]["next"] = distance
             if length:

@@ -4,6 +4,9 @@ import time
 from collections import OrderedDict
 from typing import NamedTuple
 
+import numpy as np
+
+from replaybank.protocol.arrays import Array
 from replaybank.protocol.errors import Conflict, OutOfSpace
 from replaybank.protocol.limits import MAX_WRITERS
 
@@ -15,7 +18,7 @@ class Receipt(NamedTuple):
     sequence: int
     first: int
     rows: int
-    time: float
+    time: int
 
 
 class Receipts:
@@ -26,7 +29,11 @@ class Receipts:
         """The receipt if this request was stored before. None if it is new and can be recorded."""
         last = self._last.get(writer)
         if last is None:
-            if len(self._last) >= MAX_WRITERS and next(iter(self._last.values())).time > time.time() - _FORGET_SECONDS:
+            if (
+                writer
+                and len(self._last) >= MAX_WRITERS
+                and next(iter(self._last.values())).time > time.time() - _FORGET_SECONDS
+            ):
                 raise OutOfSpace(
                     f"over the limit of {MAX_WRITERS:,} writers in {_FORGET_SECONDS:.0f} s: keep using one client"
                 )
@@ -36,7 +43,15 @@ class Receipts:
         return last if sequence == last.sequence else None
 
     def record(self, writer: int, sequence: int, first: int, rows: int) -> None:
-        self._last[writer] = Receipt(sequence, first, rows, time.time())
+        if not writer:
+            return
+        self._last[writer] = Receipt(sequence, first, rows, int(time.time()))
         self._last.move_to_end(writer)
         if len(self._last) > MAX_WRITERS:
             self._last.popitem(last=False)
+
+    def state(self) -> Array:
+        return np.array([(writer, *receipt) for writer, receipt in self._last.items()], np.int64)
+
+    def restore(self, state: Array) -> None:
+        self._last = OrderedDict((writer, Receipt(*receipt)) for writer, *receipt in state.tolist())

@@ -1,0 +1,155 @@
+"""The plain calls for asyncio: no writer, prefetch or shards."""
+
+import asyncio
+from collections.abc import AsyncIterator, Iterable
+from contextlib import suppress
+from typing import Any, Self, Unpack
+
+import httpx
+
+from .address import Address, tls_context
+from .batch import Batch
+from .calls import names, parameters
+from .calls.rows import BufferCalls, Updated
+from .calls.sampling import Sampler, sample_call
+from .calls.steps import Result, Steps
+from .connection import Response
+from .driver import GOODBYE_SECONDS
+from .protocol.arrays import Array
+from .protocol.errors import ReplayError
+from .protocol.wire import Bytes
+from .retry import Attempts, Call, Reply
+
+
+class _AsyncDriver:
+    def __init__(self, address: Address, patience: float) -> None:
+        self.url = address.url
+        self._patience = patience
+        self.http = httpx.AsyncClient(
+            headers=address.headers,
+            verify=tls_context(address.ca_file) if address.tls else False,
+            trust_env=False,  # A proxy variable must not divert the rows and the token.
+            limits=httpx.Limits(max_connections=None, max_keepalive_connections=16),
+        )
+
+    async def run(self, steps: Steps[Result]) -> Result:
+        try:
+            return await self._drive(steps, next(steps))
+        except asyncio.CancelledError as cancellation:
+            with suppress(Exception):  # The call may have something to tidy up.
+                await asyncio.wait_for(self._drive(steps, steps.throw(cancellation)), GOODBYE_SECONDS)
+            raise
+
+    async def _drive(self, steps: Steps[Result], asked: Any) -> Result:
+        while True:
+            outcome: Reply | ReplayError
+            try:
+                outcome = await self._call(asked[0])
+            except ReplayError as error:
+                outcome = error
+            try:
+                asked = steps.send({0: outcome})
+            except StopIteration as stop:
+                return stop.value
+
+    async def _call(self, call: Call) -> Reply:
+        attempts = Attempts(call, self.url, self._patience)
+        while True:
+            try:
+                response = await self._send(*attempts.request(), attempts)
+                if (reply := attempts.accept(response)) is not None:
+                    return reply
+            except (httpx.TransportError, ConnectionError) as error:
+                silent_for = attempts.silence if isinstance(error, httpx.TimeoutException) else 0.0
+                await asyncio.sleep(attempts.delay_after(error, silent_for))
+
+    async def _send(self, method: str, path: str, body: list[Bytes], attempts: Attempts) -> Response:
+        async def parts() -> AsyncIterator[Any]:
+            for part in body:
+                yield part
+
+        headers, timeout = {"content-length": str(sum(map(len, body)))}, min(attempts.silence, 1e9)
+        response = await self.http.request(method, self.url + path, content=parts(), headers=headers, timeout=timeout)
+        return Response(response.status_code, response.headers.get("content-type", ""), response.content)
+
+
+class AsyncBuffer:
+    """As `Buffer`, with each call awaited, a batch's `update_priorities` too."""
+
+    def __init__(self, driver: _AsyncDriver, calls: BufferCalls) -> None:
+        self.name = calls.name
+        self._run = driver.run
+        self._calls = calls
+
+    async def append(
+        self, rows: Any, *, priorities: Any = None, stream: str | None = None, timeout: float | None = None
+    ) -> Array:
+        return await self._run(self._calls.append(rows, priorities, stream, timeout))
+
+    async def sample(
+        self,
+        batch_size: int,
+        *,
+        n_step: int = 1,
+        gamma: float | None = None,
+        min_version: int | None = None,
+        timeout: float | None = None,
+    ) -> Batch:
+        call = sample_call(self._calls, batch_size, timeout, n_step=n_step, gamma=gamma, min_version=min_version)
+        return await self._batch(Sampler(self._calls).sample(call))
+
+    async def update_priorities(self, ids: Any, priorities: Any) -> Updated:
+        return await self._run(self._calls.send_priorities(self._calls.priority_update(ids, priorities)))
+
+    async def update(self, ids: Any, rows: Any) -> Updated:
+        return await self._run(self._calls.update(ids, rows))
+
+    async def get(self, ids: Any) -> Batch:
+        return await self._batch(self._calls.get(ids))
+
+    async def at(self, positions: Any) -> Batch:
+        return await self._batch(self._calls.at(positions))
+
+    async def info(self, fields: Iterable[str] = ()) -> dict[str, Any]:
+        return await self._run(self._calls.info(fields))
+
+    async def clear(self) -> None:
+        await self._run(self._calls.clear())
+
+    async def _batch(self, steps: Steps[Reply]) -> Batch:
+        return Batch(await self._run(steps), self.update_priorities)
+
+
+class AsyncClient:
+    """As `Client`, with each call awaited. Use it on one event loop."""
+
+    def __init__(self, address: Address, patience: float) -> None:
+        self.url = address.url
+        self._driver = _AsyncDriver(address, patience)
+
+    async def create(self, name: str, *, capacity: int, **settings: Unpack[names.Settings]) -> AsyncBuffer:
+        return AsyncBuffer(self._driver, await self._driver.run(names.create(1, name, capacity, **settings)))
+
+    async def buffer(self, name: str, *, timeout: float | None = None) -> AsyncBuffer:
+        return AsyncBuffer(self._driver, await self._driver.run(names.find(1, name, timeout)))
+
+    async def buffers(self) -> dict[str, dict[str, Any]]:
+        return await self._driver.run(names.list_buffers(1))
+
+    async def delete(self, name: str) -> None:
+        await self._driver.run(names.delete(1, name))
+
+    async def publish(self, name: str, tree: Any) -> int:
+        return await self._driver.run(parameters.publish(1, name, tree))
+
+    async def fetch(self, name: str, *, newer_than: int | None = None) -> tuple[int, Any] | None:
+        return await self._driver.run(parameters.fetch(1, name, newer_than))
+
+    async def close(self) -> None:
+        await self._driver.http.aclose()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.close()

@@ -1,0 +1,77 @@
+"""Creating, finding, listing and deleting buffers."""
+
+import dataclasses
+import logging
+import secrets
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, TypedDict, Unpack
+
+from ..protocol.errors import NotFound, ReplayError
+from ..protocol.schema import Schema
+from ..retry import Call, Reply, checked_timeout
+from ..sequences import Sequences
+from .rows import BufferCalls, buffer_path
+from .shards import merge_infos, split_settings
+from .steps import Steps, ask_each, ask_those_up
+
+logger = logging.getLogger("replaybank")
+
+
+class Settings(TypedDict, total=False):
+    """What `create` takes besides the name and the capacity. docs/api.md gives the defaults."""
+
+    kind: Literal["circular", "prioritized", "queue"]
+    if_exists: Literal["error", "resume", "replace"]
+    alpha: float
+    eps: float
+    min_size: int | None
+    schema: Any
+    roles: Mapping[str, str | Sequence[str]] | None
+    sequences: Sequences | None
+    samples_per_insert: float | None
+    slack: float | None
+    max_bytes: int | str | None
+    durable: bool
+    seed: int | None
+
+
+def create(shards: int, name: str, capacity: int, **settings: Unpack[Settings]) -> Steps[BufferCalls]:
+    message: dict[str, Any] = {**settings, "capacity": capacity, "nonce": secrets.token_hex(8)}
+    if settings.get("schema") is not None:
+        message["schema"] = Schema.declare(settings["schema"]).describe()
+    if isinstance(sequences := settings.get("sequences"), Sequences):
+        message["sequences"] = dataclasses.asdict(sequences)
+    path = buffer_path(name)
+    outcomes = yield {shard: Call("PUT", path, part) for shard, part in enumerate(split_settings(message, shards))}
+    made = {shard: outcome for shard, outcome in outcomes.items() if not isinstance(outcome, ReplayError)}
+    for outcome in outcomes.values():
+        if isinstance(outcome, ReplayError):
+            if made and settings.get("if_exists", "error") == "error":
+                yield dict.fromkeys(made, Call("DELETE", path))  # Leaves no half-made buffer.
+            raise outcome
+    return BufferCalls(merge_infos(made, shards), shards)
+
+
+def find(shards: int, name: str, timeout: float | None) -> Steps[BufferCalls]:
+    call = Call("GET", buffer_path(name), {"brief": True}, checked_timeout(timeout))
+    return BufferCalls(merge_infos((yield from ask_those_up(shards, call)), shards), shards)
+
+
+def list_buffers(shards: int) -> Steps[dict[str, Reply]]:
+    by_name: dict[str, dict[int, Reply]] = {}
+    for shard, reply in (yield from ask_those_up(shards, Call("GET", "/v1/buffers"))).items():
+        for fault in reply["unreadable"].values():
+            logger.warning("%s", fault)
+        for info in reply["buffers"]:
+            by_name.setdefault(info["name"], {})[shard] = info
+    return {name: merge_infos(infos, shards, checked=False) for name, infos in sorted(by_name.items())}
+
+
+def delete(shards: int, name: str) -> Steps[None]:
+    if shards > 1:
+        yield from ask_each(shards, Call("GET", "/v1/buffers"))  # With a shard down, nothing is deleted.
+    call = Call("DELETE", buffer_path(name), {"nonce": secrets.token_hex(8)})
+    errors = [error for error in (yield dict.fromkeys(range(shards), call)).values() if isinstance(error, ReplayError)]
+    for error in errors:
+        if len(errors) == shards or not isinstance(error, NotFound):
+            raise error

@@ -1,0 +1,62 @@
+"""Keeping overload from reaching the learners, or the server's memory."""
+
+import asyncio
+from collections import deque
+
+from replaybank.protocol.errors import Unavailable
+
+LARGE_BYTES = 2**17  # Below this a body costs no more than its connection's buffers.
+_APPENDS_PER_TURN = 4
+
+
+class Turnstile:
+    """Lets a few appends through in each turn of the event loop, in order. Any other request goes ahead of them."""
+
+    def __init__(self) -> None:
+        self._passed = 0
+        self._line: deque[asyncio.Future[None]] = deque()
+
+    async def enter(self, *, after_others: bool = False) -> None:
+        if not self._passed:
+            asyncio.get_running_loop().call_soon(self._next_turn)
+        self._passed += 1
+        if self._passed > _APPENDS_PER_TURN or self._line or after_others:
+            self._line.append(turn := asyncio.Future[None]())
+            await turn
+
+    def _next_turn(self) -> None:
+        self._passed = min(len(self._line), _APPENDS_PER_TURN)
+        for _ in range(self._passed):
+            if not (turn := self._line.popleft()).done():
+                turn.set_result(None)
+        if self._passed:
+            asyncio.get_running_loop().call_soon(self._next_turn)
+
+
+class Traffic:
+    """Large request bodies and large replies each have `limit` bytes between them."""
+
+    def __init__(self, limit: int) -> None:
+        self.turnstile = Turnstile()
+        self.reply_bytes = 0
+        self._limit = limit
+        self._body_bytes = 0
+        self._line: deque[tuple[int, asyncio.Future[None]]] = deque()
+
+    async def reserve_body(self, size: int) -> None:
+        """Waits for room, in order. Meanwhile the body stays with its sender."""
+        self._line.append((size, turn := asyncio.Future[None]()))
+        self.release_body(0)
+        await turn
+
+    def release_body(self, size: int) -> None:
+        self._body_bytes -= size
+        while self._line and self._body_bytes + self._line[0][0] <= self._limit:
+            size, turn = self._line.popleft()
+            if not turn.done():
+                self._body_bytes += size
+                turn.set_result(None)
+
+    def check_room(self, reply_bytes: int) -> None:
+        if reply_bytes >= LARGE_BYTES and self.reply_bytes > self._limit:
+            raise Unavailable("too many large replies are waiting for their readers")

@@ -1,0 +1,56 @@
+"""What settings and a schema together decide, worked out before any memory is taken."""
+
+import math
+from contextlib import suppress
+
+from replaybank.protocol.errors import InvalidRequest
+from replaybank.protocol.roles import Roles
+from replaybank.protocol.schema import Schema
+
+from .selectors import Priorities
+from .settings import Settings
+from .streams import Streams
+from .versions import VersionGate
+
+
+class Blueprint:
+    """Refuses settings that the schema cannot serve. `reward`, `version` and `flags` name the fields that can."""
+
+    def __init__(self, settings: Settings, schema: Schema) -> None:
+        self.settings = settings
+        self.schema = schema
+        self.roles = Roles(settings.roles)
+        self.roles.check(schema)
+        self.first_only = self._first_only()
+        self.flags = self._episode_flags()
+        reward, version = (schema.columns.get(self.roles.name(role)) for role in ("reward", "version"))
+        self.reward = reward.name if reward and not reward.pooled else None
+        usable = version and not version.pooled and version.dtype.kind in "iu" and math.prod(version.shape) == 1
+        self.version = version.name if version and usable else None
+        queue = settings.kind == "queue"
+        gated = bool(self.version) and not queue
+        # A sum tree serves priorities, and any buffer in which not every row is drawable.
+        self.weighted = settings.kind == "prioritized" or settings.sequences is not None or gated
+        self.row_bytes = schema.width + Streams.BYTES_PER_SLOT
+        self.row_bytes += self.weighted * Priorities.BYTES_PER_SLOT + gated * VersionGate.BYTES_PER_SLOT
+        # A queue that is one row short of its capacity takes a whole append.
+        self.slots = settings.capacity * 2 - 1 if queue else settings.capacity
+        if settings.max_bytes and not queue:
+            self.slots = min(self.slots, settings.max_bytes // self.row_bytes)
+        if self.slots < (least := settings.sequences.length if settings.sequences else 1):
+            raise InvalidRequest(f"max_bytes={settings.max_bytes} cannot hold {least} rows of {self.row_bytes} bytes")
+
+    def _first_only(self) -> tuple[str, ...]:
+        names = self.settings.sequences.first_only if self.settings.sequences else ()
+        for name in names:
+            if not self.schema.under(name):
+                raise InvalidRequest(f"first_only names '{name}', which is not among {', '.join(self.schema.fields)}")
+        return tuple(field for name in names for field in self.schema.under(name))
+
+    def _episode_flags(self) -> list[str]:
+        sequences = self.settings.sequences
+        if sequences and (sequences.episodes != "across" or sequences.stride > 1):
+            return self.roles.flags(self.schema, "a sequence buffer that heeds episode ends")
+        with suppress(InvalidRequest):  # Without them a stream is one endless episode, and n-step says so.
+            return self.roles.flags(self.schema, "")
+        return []

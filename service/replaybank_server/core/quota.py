@@ -1,0 +1,79 @@
+"""One buffer's share of the memory budget."""
+
+from replaybank.protocol.chunk import Chunk
+from replaybank.protocol.errors import InvalidRequest, OutOfSpace
+from replaybank.protocol.limits import format_size
+from replaybank.protocol.schema import Schema
+
+from .blueprint import Blueprint
+from .buffer import Buffer
+from .memory import Budget
+from .store import Store
+from .streams import Streams
+
+
+class Quota:
+    """A full ring's memory is taken up front, so that a lack of it shows at once and not in hours.
+
+    How well frames compress shows only as they come. Without `max_bytes` their memory is taken append by append.
+    """
+
+    def __init__(self, budget: Budget, holder: str) -> None:
+        self.holder = holder
+        self._budget = budget
+
+    def check_settings(self, buffer: Buffer) -> None:
+        """What can be known before the schema is."""
+        settings = buffer.settings
+        least = settings.capacity * Streams.BYTES_PER_SLOT
+        self._budget.check(self.holder, min(least, settings.max_bytes or least))
+
+    def make_store(self, buffer: Buffer, schema: Schema) -> Store:
+        blueprint = Blueprint(buffer.settings, schema)
+        self._budget.check(self.holder, _fixed_bytes(blueprint))
+        # With room to spare: recovery may code the same frames against other keys, and must still fit them.
+        return Store(blueprint, buffer.base, self._budget.limit * 9 // 8 + 2**24)
+
+    def install(self, buffer: Buffer, store: Store | None) -> None:
+        buffer.store = store
+        self.settle(buffer)
+
+    def check_blocks(self, store: Store, chunk: Chunk) -> None:
+        if not chunk.sheets:
+            return
+        blocks, max_bytes = self.check_pools(store, chunk), _evicting_max_bytes(store.blueprint)
+        if max_bytes is None:
+            self._budget.check(self.holder, _fixed_bytes(store.blueprint) + blocks)
+        elif (largest := max(sheet.entries["size"].max(initial=0) for sheet in chunk.sheets)) > max_bytes:
+            raise InvalidRequest(f"a value of {format_size(largest)} is over {self.holder}'s max_bytes")
+
+    def check_pools(self, store: Store, chunk: Chunk) -> int:
+        """The most that the pools can hold after `chunk`."""
+        sheets = {group.frame_bytes: sheet for group, sheet in zip(chunk.schema.groups, chunk.sheets, strict=True)}
+        blocks = sum(pool.used_bytes + pool.most_bytes_for(sheets.get(pool.group.frame_bytes)) for pool in store.pools)
+        if blocks > store.pool_limit:
+            raise OutOfSpace(
+                f"{self.holder} needs {format_size(blocks)} for frames and values of variable length, but the "
+                f"server's --max-memory is {format_size(self._budget.limit)}: set max_bytes to evict old rows instead"
+            )
+        return blocks
+
+    def settle(self, buffer: Buffer) -> None:
+        """Call after a change."""
+        store, size = buffer.store, buffer.queue.nbytes if buffer.queue else 0
+        if store:
+            size += _fixed_bytes(store.blueprint)
+            if _evicting_max_bytes(store.blueprint) is None:
+                size += sum(pool.resident_bytes for pool in store.pools)
+        self._budget.assign(self.holder, size)
+
+    def release(self) -> None:
+        self._budget.assign(self.holder, 0)
+
+
+def _evicting_max_bytes(blueprint: Blueprint) -> int | None:
+    return blueprint.settings.max_bytes if blueprint.settings.kind != "queue" and blueprint.schema.groups else None
+
+
+def _fixed_bytes(blueprint: Blueprint) -> int:
+    return _evicting_max_bytes(blueprint) or blueprint.slots * blueprint.row_bytes

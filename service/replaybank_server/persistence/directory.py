@@ -1,0 +1,57 @@
+"""The data directory, which one process at a time may use."""
+
+import fcntl
+import os
+import shutil
+from pathlib import Path
+
+from replaybank.protocol.errors import Conflict, OutOfSpace
+
+
+class DataDirectory:
+    """Each buffer and each parameter name has a folder `NAME.SERIAL`. Of two with one name, the later one counts."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self._lock = os.open(path / "lock", os.O_RDWR | os.O_CREAT, 0o600)
+        try:
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            os.close(self._lock)
+            raise Conflict(f"another replaybank is using {path}: stop it, or pass another --data-dir") from None
+        for area in ("buffers", "parameters", "discarded"):
+            (path / area).mkdir(mode=0o700, exist_ok=True)
+        self._serial = max((_split(folder)[1] for folder in self._folders("*")), default=0)
+
+    def folders(self, area: str) -> dict[str, list[Path]]:
+        """By name, the latest first."""
+        by_name: dict[str, list[Path]] = {}
+        for folder in sorted(self._folders(area), key=_split, reverse=True):
+            by_name.setdefault(_split(folder)[0], []).append(folder)
+        return by_name
+
+    def new_folder(self, area: str, name: str) -> Path:
+        self._serial += 1
+        return self.path / area / f"{name}.{self._serial}"
+
+    def discard(self, folder: Path) -> None:
+        """Takes effect at once. `empty_discarded` frees the space."""
+        try:
+            folder.rename(self.path / "discarded" / folder.name)
+        except OSError as error:
+            raise OutOfSpace(f"cannot remove {folder}: {error.strerror}") from None
+
+    def empty_discarded(self) -> None:
+        for folder in self._folders("discarded"):
+            shutil.rmtree(folder, ignore_errors=True)
+
+    def close(self) -> None:
+        os.close(self._lock)
+
+    def _folders(self, area: str) -> list[Path]:
+        return [folder for folder in self.path.glob(f"{area}/*.*") if folder.suffix[1:].isdecimal()]
+
+
+def _split(folder: Path) -> tuple[str, int]:
+    return folder.stem, int(folder.suffix[1:])

@@ -1,0 +1,87 @@
+"""Copies of a store that are written while it changes: its rows, and its priorities.
+
+Neither is of one moment. That does no harm, because the log from before the copy began is replayed over a snapshot,
+and a slot that was reused during a checkpoint belongs to a row that the log evicts.
+"""
+
+import asyncio
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from replaybank.protocol.chunk import Chunk
+
+from ..core.store import Store
+from ..core.streams import LINK
+from .log import Log
+from .records import FORMAT, Kind, message_record, replace_file, sync_path, write_all
+from .state import Message
+
+CHECKPOINT = "priorities.checkpoint"
+_SLICE_BYTES = 2**20
+_SLICE_ROWS = 2**18
+
+
+async def write_snapshot(store: Store, log: Log, identity: Message, end: int) -> Path:
+    """Writes the live rows below `end`, at which the open segment starts. They replace the segments before it."""
+    path = log.directory / f"{log.number:010}.snapshot"
+    partial, first = path.with_suffix(".partial"), 0
+    try:
+        with partial.open("wb", buffering=0) as file:
+            await asyncio.to_thread(write_all, file.fileno(), message_record(Kind.SETTINGS, identity))
+            while first < end:
+                first = min(max(first, store.head), end)
+                stop = min(first + max(_SLICE_BYTES * store.size // max(store.stored_bytes, 1), 1), end)
+                await asyncio.to_thread(write_all, file.fileno(), _rows_record(store, first, stop))
+                first = stop
+            await asyncio.to_thread(os.fsync, file.fileno())
+        await log.sync()  # The snapshot may rely on any change up to now.
+        partial.rename(path)
+    finally:
+        partial.unlink(missing_ok=True)
+    await asyncio.to_thread(sync_path, log.directory)
+    return path
+
+
+def _rows_record(store: Store, first: int, stop: int) -> list[Any]:
+    slots, gate, priorities = store.slots_of(first, stop), store.gate, store.priorities
+    message = {
+        "first": first,
+        "packed": store.export(slots).to_message(),
+        "links": store.streams.links[slots].view(np.uint8),
+        "finished": gate.is_finished(slots) if gate else priorities.is_open[slots] if priorities else None,
+        "versions": gate.versions[slots] if gate else None,
+    }
+    return message_record(Kind.ROWS, message)
+
+
+def restore_rows(store: Store, message: Message) -> None:
+    chunk = Chunk.from_message(message["packed"])
+    slots = store.place(chunk)
+    store.streams.links[slots] = message["links"].view(LINK)
+    if store.priorities:
+        finished, versions = message["finished"], message["versions"]
+        store.priorities.values[slots] = chunk.priorities if store.settings.kind == "prioritized" else 1.0
+        store.open(slots[finished], None if versions is None else versions[finished])
+
+
+async def write_checkpoint(store: Store, log: Log) -> None:
+    assert store.priorities is not None
+    values, head, end = store.priorities.values, store.head, store.end
+
+    def records() -> Iterator[list[Any]]:
+        for first in range(head, end, _SLICE_ROWS):
+            priorities = values.take(store.slots_of(first, min(first + _SLICE_ROWS, end)))
+            yield message_record(Kind.PRIORITIES, {"format": FORMAT, "first": first, "priorities": priorities})
+
+    await log.sync()
+    await asyncio.to_thread(replace_file, log.directory / CHECKPOINT, records())
+
+
+def restore_priorities(store: Store, message: Message) -> None:
+    priorities = message["priorities"]
+    known = np.flatnonzero(~np.isnan(priorities))
+    store.update_priorities(known + (store.base + message["first"]), priorities[known])

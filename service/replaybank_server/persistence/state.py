@@ -1,0 +1,70 @@
+"""Everything about a buffer but its rows, as plain messages. Each segment starts with it, so older ones can go."""
+
+from typing import Any
+
+from replaybank.protocol.schema import Schema
+
+from ..core.buffer import Buffer
+from .records import FORMAT
+
+Message = dict[str, Any]
+
+# The counters that no other record accounts for.
+_TALLIED = ("sampled", "updated", "stale", "passed_over")
+
+
+def identity(buffer: Buffer, nonce: str | None, schema: Schema | None = None) -> Message:
+    schema = schema or buffer.schema
+    return {
+        "format": FORMAT,
+        "name": buffer.name,
+        "base": buffer.base,
+        "nonce": nonce,
+        "settings": buffer.settings.describe(),
+        "schema": schema.encoded if schema else None,
+    }
+
+
+def tally(buffer: Buffer) -> Message:
+    """What sampling changes."""
+    return {
+        "counters": {name: buffer.counters[name] for name in _TALLIED},
+        "sampled_steps": buffer.limiter.sampled,
+        "max_priority": buffer.store.max_priority if buffer.store else 1.0,
+    }
+
+
+def restore_tally(buffer: Buffer, message: Message) -> None:
+    buffer.counters |= message["counters"]
+    buffer.limiter.sampled = message["sampled_steps"]
+    if buffer.store:
+        buffer.store.max_priority = max(buffer.store.max_priority, message["max_priority"])
+
+
+def state(buffer: Buffer) -> Message | None:
+    store = buffer.store
+    if store is None or not buffer.settings.durable:
+        return None
+    return tally(buffer) | {
+        "counters": buffer.counters,
+        "appended_steps": buffer.limiter.appended,
+        "head": store.head,
+        "end": store.end,
+        "has_evicted": store.has_evicted,
+        "streams": store.streams.state(),
+        "receipts": buffer.receipts.state(),
+        "queue": buffer.queue.state() if buffer.queue else None,
+    }
+
+
+def restore_state(buffer: Buffer, message: Message) -> None:
+    store = buffer.store
+    assert store is not None
+    store.evict_to(message["head"])
+    store.has_evicted = message["has_evicted"]
+    store.streams.restore(message["streams"])
+    buffer.receipts.restore(message["receipts"])
+    buffer.limiter.appended = message["appended_steps"]
+    restore_tally(buffer, message)
+    if buffer.queue:
+        buffer.queue.restore(message["queue"])

@@ -1,0 +1,58 @@
+import numpy as np
+import pytest
+import torch
+
+import replaybank as rb
+from servers import run_python
+
+
+def test_versions_rise_and_an_unchanged_fetch_is_tiny(proxy):
+    client = rb.connect(proxy.url)
+    assert client.fetch("rising") is None
+    proxy.drop_replies(1)
+    assert [client.publish("rising", {"w": np.full(100_000, n)}) for n in (1, 2)] == [1, 2]
+    version, tree = client.fetch("rising", newer_than=1)
+    assert version == 2 and np.all(tree["w"] == 2) and tree["w"].flags.writeable
+    received = []
+    proxy.on_reply = lambda data: received.append(len(data))
+    assert client.fetch("rising", newer_than=2) is None and sum(received) < 200
+
+
+def test_a_tree_keeps_its_form(client):
+    tree = {
+        "layers": [np.eye(2, dtype=">f4").T, (np.float16(1), None)],
+        3: {"$": "x", (1, 2): 0.5},
+        "name": "net",
+        "e": {},
+    }
+    client.publish("form", tree)
+    fetched = client.fetch("form")[1]
+    np.testing.assert_equal(fetched, tree)
+    assert type(fetched["layers"]) is list and type(fetched["layers"][1]) is tuple
+    with pytest.raises(rb.InvalidRequest, match=r"parameter 'a\.0'"):
+        client.publish("form", {"a": [object()]})
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_state_dict_works_as_it_is(client, dtype):
+    source, target = (torch.nn.Sequential(torch.nn.Linear(3, 2), torch.nn.BatchNorm1d(2)).to(dtype) for _ in range(2))
+    client.publish("net", source.state_dict())
+    fetched = client.fetch("net")[1]
+    target.load_state_dict(fetched)
+    torch.testing.assert_close(fetched, dict(source.state_dict()), rtol=0, atol=0)
+    assert torch.equal(target[0].weight, source[0].weight)
+
+
+def test_an_actor_without_torch_gets_arrays(client):
+    client.publish("half", {"w": torch.tensor([1.5, -3.0], dtype=torch.bfloat16, requires_grad=True)})
+    code = "import sys; sys.modules['torch'] = None; import replaybank as rb; "
+    code += "print(rb.connect(sys.argv[1]).fetch('half')[1])"
+    assert run_python(code, client.url).stdout == "{'w': array([ 1.5, -3. ], dtype=float32)}\n"
+
+
+def test_over_plain_http(client, http):
+    tree = {"w": {"dtype": "float32", "shape": [2], "data": [1, 2]}, "step": 5}
+    assert http.put("/v1/parameters/plain", json={"tree": tree}).json() == {"version": 1}
+    assert client.fetch("plain")[1]["w"].dtype == np.float32
+    assert http.get("/v1/parameters/plain").json() == {"version": 1, "tree": {"w": [1, 2], "step": 5}}
+    assert http.get("/v1/parameters/plain?newer_than=1").json() == {"version": 1}
