@@ -74,14 +74,14 @@ class Hosted:
     async def sample(self, wanted: Wanted, caller: Caller) -> Reply:
         await self.waiters.until_clear("sample", wanted, lambda: self.buffer.why_not_sample(wanted), caller)
         caller.check_room(self.buffer.reply_bytes(wanted.batch_size * self.buffer.settings.window_length))
-        reply = self.buffer.sample(wanted, wanted.batch_size)
+        reply = self._draw(wanted, wanted.batch_size)
         self.waiters.wake()
         return reply
 
     def sample_share(self, wanted: Wanted, count: int, max_priority: float) -> Reply:
         """A shard's part of a batch. It never waits: whether the shards together have enough is for the client."""
         report = self.buffer.report(wanted, max_priority)
-        return {"report": report} | (self.buffer.sample(wanted, count) if count and report["mass"] else {})
+        return {"report": report} | (self._draw(wanted, count) if count and report["mass"] else {})
 
     def update_priorities(self, ids: Array, priorities: Array) -> Reply:
         reply = self.buffer.update_priorities(ids, priorities)
@@ -104,6 +104,7 @@ class Hosted:
     def clear(self) -> None:
         self.journal.write_message(Kind.CLEAR, {})
         self.buffer.clear()
+        self.history.forget_rows()
         self.journal.start_afresh()
         self.quota.settle(self.buffer)
         self.waiters.wake()
@@ -115,6 +116,11 @@ class Hosted:
         description = describe(self.buffer)
         description["bytes"] |= {"disk": self.journal.disk_bytes, "unsynced": self.journal.log.unsynced}
         return description | {"rates": self.history.rates(), "waiting": self.waiters.describe()}
+
+    def _draw(self, wanted: Wanted, count: int) -> Reply:
+        reply = self.buffer.sample(wanted, count)
+        self.history.note_batch(reply["ids"])
+        return reply
 
     def _why_not_append(self) -> str | None:
         return self.buffer.why_not_append() or self.journal.log.why_not_write()

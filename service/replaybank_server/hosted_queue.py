@@ -2,6 +2,8 @@
 
 from contextlib import suppress
 
+import numpy as np
+
 from replaybank.protocol.errors import OutOfSpace
 
 from .core.buffer import Wanted
@@ -57,4 +59,6 @@ class HostedQueue(Hosted):
         taking = {"count": wanted.batch_size, "min_version": wanted.min_version, "reader": reader, "sequence": sequence}
         self.journal.write_message(Kind.TAKE, taking)
         self.buffer.take(plan, reader, sequence)
+        if reader is not None:
+            self.history.note_batch(np.concatenate([part["ids"] for part in plan.parts]))
         return joined(plan.parts)

@@ -13,8 +13,10 @@ from replaybank.protocol.limits import NAME_PATTERN
 
 from ..bank import Bank
 from .codecs import JSON, MSGPACK
+from .dashboard import DASHBOARD_ROUTES, add_dashboard_files
 from .exchange import Desk, refusal
 from .guard import admit
+from .metrics import add_metrics
 from .routes import BUFFER, ROUTES, Route
 
 _BUFFERS = BUFFER.removesuffix("{name}")
@@ -28,6 +30,7 @@ class App:
         self._desk = Desk(bank)
         self._token = token.encode()
         self._fastapi = _fastapi(self._desk)
+        add_metrics(self._fastapi, bank, self._desk.timings)
         self._direct = {
             route.path.removeprefix(f"{BUFFER}/"): route for route in ROUTES if route.path.startswith(f"{BUFFER}/")
         }
@@ -72,6 +75,9 @@ def _fastapi(desk: Desk) -> FastAPI:
             description=inspect.getdoc(route.handler),
             openapi_extra=_describe(route),
         )
+    for route in DASHBOARD_ROUTES:
+        api.add_api_route(route.path, _endpoint(route, desk), methods=[route.method], include_in_schema=False)
+    add_dashboard_files(api)
     return api
 
 

@@ -1,5 +1,6 @@
 """One request, from its bytes to its reply's."""
 
+from time import perf_counter
 from typing import Any
 from urllib.parse import parse_qs
 
@@ -15,6 +16,7 @@ from ..bank import Bank
 from .codecs import JSON, Codec, codec_named
 from .guard import Headers
 from .routes import Context, Route
+from .timings import Timings
 from .traffic import LARGE_BYTES, Traffic
 
 
@@ -56,10 +58,12 @@ def refusal(error: ReplayError, headers: Headers) -> Parts:
 
 class Desk:
     def __init__(self, bank: Bank) -> None:
+        self.timings = Timings()
         self._bank = bank
         self._traffic = Traffic(max(2 * bank.max_body, bank.budget.limit // 16))
 
     async def answer(self, route: Route, name: str, scope: Scope, headers: Headers, receive: Receive) -> Parts:
+        started = perf_counter()
         codec, traffic, reserved = reply_codec(headers), self._traffic, 0
         sent_as = codec_named(headers.get(b"content-type"))
         limit = min(self._bank.max_body, sent_as.body_limit) if sent_as else self._bank.max_body
@@ -79,8 +83,10 @@ class Desk:
             reply = await route.handler(Context(self._bank, name, codec, receive, traffic), request)
             return Parts(200, codec, codec.encode(reply), traffic)
         except ReplayError as error:
+            self.timings.refusals[route.handler.__name__, type(error).__name__] += 1
             return refusal(error, headers)
         finally:
+            self.timings.latencies[route.handler.__name__].add(perf_counter() - started)
             if reserved:
                 traffic.release_body(reserved)
 
