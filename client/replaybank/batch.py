@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Callable, Iterable
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
@@ -12,6 +12,9 @@ from .protocol.arrays import Array, as_array, cast
 from .protocol.errors import InvalidRequest
 from .protocol.replies import read_rows
 from .retry import Reply
+
+if TYPE_CHECKING:
+    from .integrations.torch import TensorBatch
 
 
 class Batch:
@@ -70,6 +73,12 @@ class Batch:
     def update_priorities(self, priorities: Any) -> Any:
         """Sets one priority for each row. For a batch from `batches` it travels with the next request."""
         return self._update(self.ids, priorities)
+
+    def to_torch(self, device: Any = "cpu") -> "TensorBatch":
+        """This batch as tensors. On the CPU they share its memory; copies to CUDA are pinned and do not block."""
+        from .integrations.torch import TensorBatch
+
+        return TensorBatch(self, device)
 
     def padded(self, name: str, *, fill: Any = 0, length: int | None = None) -> tuple[Array, Array]:
         """A field of variable length as one array, filled up to `length` or the longest value, and the lengths."""
