@@ -1,0 +1,236 @@
+"""Stable-Baselines3: a replay buffer whose rows live on a server, and a DQN that uses priorities."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from stable_baselines3 import DQN
+from stable_baselines3.common import buffers
+from stable_baselines3.common.type_aliases import DictReplayBufferSamples, ReplayBufferSamples
+from stable_baselines3.common.vec_env import VecNormalize
+
+from ..batch import Batch
+from ..buffer import Buffer
+from ..calls.steps import checked_count
+from ..client import connect
+from ..prefetch import Batches
+from ..protocol.arrays import Array
+from ..protocol.errors import InvalidRequest
+from ..writer import VectorWriter
+from .gymnasium import Space, schema_of
+from .torch import to_device
+
+_SETTINGS = ("kind", "if_exists", "alpha", "eps", "min_size", "max_bytes", "durable", "seed")
+
+
+class ReplayBuffer(buffers.ReplayBuffer):
+    """A `replay_buffer_class`. The options after `*` come from `replay_buffer_kwargs`; `settings` go to `create`.
+
+    The server is first contacted when rows are added or read, so a saved model loads and predicts without one.
+    A pickle, which is what `save_replay_buffer` writes, names the rows on the server and does not hold them.
+    """
+
+    def __init__(
+        self,
+        buffer_size: int,
+        observation_space: Space,
+        action_space: Space,
+        device: torch.device | str = "auto",
+        n_envs: int = 1,
+        optimize_memory_usage: bool = False,
+        *,
+        name: str = "sb3",
+        url: str | Sequence[str] | None = None,
+        n_steps: int = 1,
+        gamma: float | None = None,
+        prefetch: int = 2,
+        handle_timeout_termination: bool = True,
+        **settings: Any,
+    ) -> None:
+        if settings.keys() & {"token", "client", "buffer"}:
+            raise InvalidRequest(
+                "replay_buffer_kwargs are saved with the model, so they must hold no token, client or buffer: "
+                "pass url and name, and set REPLAYBANK_TOKEN"
+            )
+        if unknown := sorted(settings.keys() - _SETTINGS):
+            raise InvalidRequest(f"replay_buffer_kwargs has '{unknown[0]}'; the settings are {', '.join(_SETTINGS)}")
+        if settings.get("kind") == "queue":
+            raise InvalidRequest("kind must be 'circular' or 'prioritized': a model would wait for itself on a queue")
+        if optimize_memory_usage:
+            raise InvalidRequest("leave optimize_memory_usage off: the server stores each frame once in any case")
+        if checked_count(n_steps, "n_steps") > 1 and gamma is None:
+            raise InvalidRequest("n_steps needs the model's gamma beside it in replay_buffer_kwargs")
+        connect(url)  # Sends nothing, but refuses a bad URL, such as one with a password.
+        # The parent would allocate the arrays.
+        buffers.BaseBuffer.__init__(
+            self, max(buffer_size // n_envs, 1), observation_space, action_space, device, n_envs
+        )
+        self.optimize_memory_usage, self.handle_timeout_termination = False, handle_timeout_termination
+        self.name, self.url, self.n_steps, self.gamma = name, url, n_steps, gamma
+        self._prefetch = checked_count(prefetch, "prefetch", least=0)
+        schema = schema_of(observation_space, action_space)
+        self._settings: dict[str, Any] = {"min_size": 1, "schema": schema} | settings
+        self._created = False
+        self._buffer: Buffer | None = None
+        self._writer: VectorWriter | None = None
+        self._batches: dict[int, Batches] = {}  # By batch size.
+
+    def __getstate__(self) -> dict[str, Any]:
+        self.flush()
+        return self.__dict__ | {"_buffer": None, "_writer": None, "_batches": {}}  # These hold the token.
+
+    @property
+    def buffer(self) -> Buffer:
+        """The buffer on the server. Its fields are those that `Record` writes."""
+        if self._buffer is None:
+            client = connect(self.url)
+            if self._created:
+                self._buffer = client.buffer(self.name, timeout=0)
+            else:
+                self._buffer = client.create(self.name, capacity=self.buffer_size * self.n_envs, **self._settings)
+            self._created = True
+        return self._buffer
+
+    def add(self, obs: Any, next_obs: Any, action: Array, reward: Array, done: Array, infos: list[Any]) -> None:
+        if self._writer is None:
+            self._writer = self.buffer.writer(num_envs=self.n_envs, autoreset="same_step")
+        ended = np.asarray(done, bool)
+        timed_out = np.array([info.get("TimeLimit.truncated", False) for info in infos], bool)
+        truncated = ended & timed_out & self.handle_timeout_termination
+        self._writer.add(
+            {
+                "obs": _as_stored(self.observation_space, obs),
+                "action": _as_stored(self.action_space, action),
+                "reward": reward,
+                "next_obs": _as_stored(self.observation_space, next_obs),
+                "terminated": ended & ~truncated,
+                "truncated": truncated,
+            }
+        )
+        self.pos = (self.pos + 1) % self.buffer_size
+        self.full = self.full or self.pos == 0
+
+    def sample(self, batch_size: int, env: VecNormalize | None = None) -> Any:
+        return self.samples_of(self.draw(batch_size), env)
+
+    def draw(self, batch_size: int) -> Batch:
+        """The next batch as it comes from the server, with its weights and `update_priorities`."""
+        # Waiting for the newest rows would cost a round trip on every step. They arrive within 100 ms anyway.
+        if batch_size not in self._batches or not self._prefetch:
+            self.flush()
+        if batch_size not in self._batches:
+            self._batches[batch_size] = self.buffer.batches(
+                batch_size, prefetch=self._prefetch, n_step=self.n_steps, gamma=self.gamma
+            )
+        return next(self._batches[batch_size])
+
+    def samples_of(self, batch: Batch, env: VecNormalize | None = None) -> Any:
+        """`batch` with the shapes, dtypes and normalization of Stable-Baselines3's own buffers."""
+        actions = batch["action"].reshape(-1, self.action_dim)
+        # A sum of n rewards may be this many times as large as one before VecNormalize's clipping applies.
+        span = 1.0 if self.gamma is None else sum(float(self.gamma) ** step for step in range(self.n_steps))
+        rewards = batch["reward"] if env is None else self._normalize_reward(batch["reward"] / span, env) * span
+        kind: Any = DictReplayBufferSamples if isinstance(self.obs_shape, dict) else ReplayBufferSamples
+        return kind(
+            observations=self._observations(batch["obs"], env),
+            actions=to_device(actions.astype(self._maybe_cast_dtype(actions.dtype), copy=False), self.device),
+            next_observations=self._observations(batch["next_obs"], env),
+            dones=self._column(batch["terminated"]),
+            rewards=self._column(rewards),
+            discounts=None if batch.discounts is None else self._column(batch.discounts),
+        )
+
+    def size(self) -> int:
+        """Rows for each environment, as Stable-Baselines3 counts."""
+        self.flush()
+        return len(self.buffer) // self.n_envs
+
+    def reset(self) -> None:
+        self.close()
+        self.buffer.clear()
+        super().reset()
+
+    def flush(self) -> None:
+        """Returns once every step added so far is stored."""
+        if self._writer:
+            self._writer.flush()
+
+    def close(self) -> None:
+        """Sends the last steps and priorities. The rows stay on the server, and training may go on."""
+        self.flush()
+        while self._batches:
+            self._batches.popitem()[1].close()
+
+    def _observations(self, stored: Any, env: VecNormalize | None) -> Any:
+        obs, shape = self._normalize_obs(stored, env), self.obs_shape
+        if isinstance(obs, dict):
+            assert isinstance(shape, dict)
+            return {key: to_device(value.reshape(-1, *shape[key]), self.device) for key, value in obs.items()}
+        return to_device(obs.reshape(-1, *shape), self.device)
+
+    def _column(self, values: Array) -> torch.Tensor:
+        return to_device(values.astype(np.float32, copy=False).reshape(-1, 1), self.device)
+
+
+def _as_stored(space: Space, value: Any) -> Any:
+    """Stable-Baselines3 may flatten an action, and give a discrete value an axis of its own."""
+    if isinstance(space, spaces.Dict):
+        return {key: _as_stored(part, value[key]) for key, part in space.items()}
+    return np.reshape(value, (len(value), *(space.shape or ())))
+
+
+class PrioritizedDQN(DQN):
+    """DQN with prioritized replay (Schaul et al. 2016). The weights' exponent rises from `beta` to 1 during `learn`.
+
+    `n_steps` and `gamma` are the model's own. `alpha`, `name` and the like go in `replay_buffer_kwargs`.
+    """
+
+    def __init__(self, *args: Any, beta: float = 0.4, **kwargs: Any) -> None:
+        if not 0 <= beta <= 1:
+            raise InvalidRequest(f"beta must be between 0 and 1, not {beta}")
+        self.beta = beta
+        super().__init__(*args, **kwargs)
+
+    def _setup_model(self) -> None:
+        self.replay_buffer_class = self.replay_buffer_class or ReplayBuffer
+        if not issubclass(self.replay_buffer_class, ReplayBuffer):
+            raise InvalidRequest("PrioritizedDQN needs replaybank's ReplayBuffer: leave replay_buffer_class out")
+        given, n_steps = self.replay_buffer_kwargs, self.n_steps
+        # For this call only: DQN would warn that it ignores n_steps, and a saved copy of gamma could go out of date.
+        self.replay_buffer_kwargs = {"kind": "prioritized", "n_steps": n_steps, "gamma": self.gamma} | given
+        self.n_steps = 1
+        try:
+            super()._setup_model()
+        finally:
+            self.replay_buffer_kwargs, self.n_steps = given, n_steps
+
+    def train(self, gradient_steps: int, batch_size: int = 100) -> None:
+        assert isinstance(self.replay_buffer, ReplayBuffer)
+        optimizer = self.policy.optimizer
+        self.policy.set_training_mode(True)
+        self._update_learning_rate(optimizer)
+        beta = 1 - (1 - self.beta) * max(self._current_progress_remaining, 0)
+        losses = []
+        for _ in range(gradient_steps):
+            batch = self.replay_buffer.draw(batch_size)
+            values, targets = self._values_and_targets(self.replay_buffer.samples_of(batch, self._vec_normalize_env))
+            row_losses = torch.nn.functional.huber_loss(values, targets, reduction="none")[:, 0]
+            loss = (to_device(batch.weights(beta), self.device) * row_losses).mean()
+            optimizer.zero_grad()
+            loss.backward()
+            torch.nn.utils.clip_grad_norm_(self.policy.parameters(), self.max_grad_norm)
+            optimizer.step()
+            batch.update_priorities((values - targets).abs())
+            losses.append(loss.item())
+        self._n_updates += gradient_steps
+        self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
+        self.logger.record("train/loss", np.mean(losses))
+        self.logger.record("train/beta", beta)
+
+    def _values_and_targets(self, samples: Any) -> tuple[torch.Tensor, torch.Tensor]:
+        discounts = self.gamma * (1 - samples.dones) if samples.discounts is None else samples.discounts
+        with torch.no_grad():
+            targets = samples.rewards + discounts * self.q_net_target(samples.next_observations).amax(1, keepdim=True)
+        return self.q_net(samples.observations).gather(1, samples.actions.long()), targets
