@@ -25,11 +25,13 @@ import numpy as np
 from tqdm import tqdm
 
 import replaybank as rb
+from replaybank.integrations.gymnasium import Record
 
 ENV = "CartPole-v1"
 LAYER_SIZES = (4, 64, 64, 2)
 OBS_SCALE = np.float32([1.0, 1.0, 0.1, 1.0])  # The pole's angle is a tenth the size of the other inputs.
 BATCH_SIZE = 128
+N_STEP = 3
 GAMMA = 0.99
 BETA = 0.4
 LEARNING_RATE = 1e-3
@@ -59,12 +61,11 @@ def greedy(params, obs):
 
 
 def td_errors_and_gradients(params, target_params, batch):
-    """Of the Huber loss on double-DQN targets, with importance weights."""
+    """Of the Huber loss on n-step double-DQN targets, with importance weights."""
     rows = np.arange(len(batch))
     next_q = forward(target_params, batch["next_obs"])[-1][rows, greedy(params, batch["next_obs"])]
-    discounts = np.float32(GAMMA) * ~batch["terminated"]
     *inputs, q = forward(params, batch["obs"])
-    td_errors = q[rows, batch["action"]] - (batch["reward"] + discounts * next_q)
+    td_errors = q[rows, batch["action"]] - (batch["reward"] + batch.discounts * next_q)
 
     delta = np.zeros_like(q)
     delta[rows, batch["action"]] = batch.weights(BETA) * td_errors.clip(-1, 1) / len(batch)
@@ -98,39 +99,29 @@ def evaluate(params, rng):
     return returns.mean()
 
 
-def publish(policies, params, *, finished=False):
-    policies.append({"params": {name: value[None] for name, value in params.items()}, "finished": [finished]})
-
-
-def fetch(policies):
-    """The newest parameters, or None if no learner is at work."""
-    newest = policies.sample(1)
-    return None if newest["finished"][0] else {name: value[0] for name, value in newest["params"].items()}
-
-
 def learn(client, seed, updates, target):
     rng = np.random.default_rng(seed)
     params = target_params = initial_params(rng)
     moments = {}
     buffer = client.create("cartpole", capacity=100_000, kind="prioritized", min_size=1_000, if_exists="replace")
-    policies = client.create("cartpole-policy", capacity=1, if_exists="resume")
-    publish(policies, params)
+    batches = buffer.batches(BATCH_SIZE, n_step=N_STEP, gamma=GAMMA)
     try:
-        with buffer.batches(BATCH_SIZE) as batches, tqdm(range(1, updates + 1), unit=" updates") as bar:
+        client.publish("cartpole-policy", {"params": params, "finished": False})
+        with batches, tqdm(range(1, updates + 1), unit=" updates") as bar:
             for update, batch in zip(bar, batches, strict=False):
                 td_errors, gradients = td_errors_and_gradients(params, target_params, batch)
                 batch.update_priorities(abs(td_errors))
                 params = adam(params, gradients, moments, update)
                 if update % SYNC_EVERY == 0:
                     target_params = params
-                    publish(policies, params)
+                    client.publish("cartpole-policy", {"params": params, "finished": False})
                 if update % EVALUATE_EVERY == 0 or update == updates:
                     mean_return = evaluate(params, rng)
                     bar.set_postfix_str(f"mean return {mean_return:.0f}")
                     if mean_return >= target:
                         break
     finally:
-        publish(policies, params, finished=True)
+        client.publish("cartpole-policy", {"params": params, "finished": True})
     result = f"mean return {mean_return:.1f} over {EVALUATION_EPISODES} greedy episodes after {update:,} updates"
     if mean_return < target:
         sys.exit(f"Not solved: {result}; the target is {target:g}.")
@@ -139,23 +130,21 @@ def learn(client, seed, updates, target):
 
 def act(client, seed):
     rng = np.random.default_rng(seed)
-    env = gym.make(ENV)
-    policies = client.buffer("cartpole-policy")
-    while (params := fetch(policies)) is None:  # An earlier run's end is no reason to leave.
+    # An earlier run's end is no reason to leave.
+    while (latest := client.fetch("cartpole-policy")) is None or latest[1]["finished"]:
         time.sleep(0.1)
-    with client.buffer("cartpole").writer() as writer:
-        while params is not None:
+    version, policy = latest
+    env = Record(gym.make(ENV), client.buffer("cartpole"))
+    with env.writer:
+        while not policy["finished"]:
             # Ape-X gives each actor one rate from a ladder. Drawing one per episode suits any number of actors.
             epsilon = 0.4 ** rng.uniform(0, 4)
             obs, _ = env.reset(seed=int(rng.integers(2**31)))
             terminated = truncated = False
             while not (terminated or truncated):
-                action = int(rng.integers(2) if rng.random() < epsilon else greedy(params, obs))
-                next_obs, reward, terminated, truncated, _ = env.step(action)
-                step = {"obs": obs, "action": action, "reward": reward, "next_obs": next_obs}
-                writer.add(step | {"terminated": terminated, "truncated": truncated})
-                obs = next_obs
-            params = fetch(policies)
+                action = int(rng.integers(2) if rng.random() < epsilon else greedy(policy["params"], obs))
+                obs, _, terminated, truncated, _ = env.step(action)
+            version, policy = client.fetch("cartpole-policy", newer_than=version) or (version, policy)
 
 
 def run_locally(seed, actors, updates, target):

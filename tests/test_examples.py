@@ -1,4 +1,4 @@
-"""Runs the CartPole example as its users do."""
+"""Runs the examples as their users do."""
 
 import os
 import re
@@ -12,7 +12,7 @@ import pytest
 
 from servers import eventually
 
-EXAMPLE = Path(__file__).parents[1] / "examples" / "apex_cartpole.py"
+EXAMPLES = Path(__file__).parents[1] / "examples"
 UNREACHABLE = "--target=501"  # An episode is cut off at 500.
 
 
@@ -20,9 +20,9 @@ UNREACHABLE = "--target=501"  # An episode is cut off at 500.
 def start(tmp_path):
     processes = []
 
-    def start(*arguments):
+    def start(*arguments, example="apex_cartpole"):
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-        command = [sys.executable, EXAMPLE, *arguments]
+        command = [sys.executable, EXAMPLES / f"{example}.py", *arguments]
         processes.append(subprocess.Popen(command, cwd=tmp_path, start_new_session=True, **pipes))
         return processes[-1]
 
@@ -70,3 +70,25 @@ def test_roles_start_in_any_order_and_end_with_the_learner(start, client):
     learner.terminate()
     finish(learner, 130)
     assert finish(late_actor) == ""
+
+
+def test_atari_stores_stacked_frames_and_publishes_its_network(start, client):
+    options = ["--actors=1", "--updates=3", "--min-size=100", "--capacity=1000", "--device=cpu"]
+    assert "Made 3 updates" in finish(start(f"--url={client.url}", *options, example="apex_atari"))
+    rows = client.buffer("atari").at(slice(100))
+    assert rows["obs"].shape == (100, 4, 84, 84) and rows["obs"].any()
+    assert (rows["obs"][:, 1:] == rows["next_obs"][:, :-1]).all()
+    version, state_dict = client.fetch("atari-policy")
+    assert version == 2 and state_dict["advantages.weight"].shape == (6, 512)
+
+
+def test_token_rollouts_learn_from_recent_policies_only(start):
+    first, last, lag = map(float, re.findall(r"\d+(?:\.\d+)?", finish(start(example="token_rollouts")))[-3:])
+    assert first < 0.4 and last > 0.9 and lag <= 2
+
+
+@pytest.mark.parametrize(
+    "arguments", [["sac", "--steps=120"], ["sac", "--steps=120", "--builtin"], ["dqn", "--steps=1300"]]
+)
+def test_stable_baselines3_trains_and_reports_its_speed(start, arguments):
+    assert re.search(r"[\d,.]+ steps/s; mean return -?\d+", finish(start(*arguments, example="sb3")))
