@@ -1,7 +1,8 @@
 """The calls on one buffer."""
 
+import os
 from collections.abc import Iterable
-from typing import Any, overload
+from typing import TYPE_CHECKING, Any, overload
 
 from .batch import Batch
 from .calls.rows import BufferCalls, Updated
@@ -13,6 +14,9 @@ from .protocol.arrays import Array
 from .protocol.errors import InvalidRequest
 from .retry import Reply
 from .writer import VectorWriter, Writer
+
+if TYPE_CHECKING:
+    from .datasets.exporting import Exported
 
 
 class Buffer:
@@ -108,6 +112,12 @@ class Buffer:
     def info(self, fields: Iterable[str] = ()) -> dict[str, Any]:
         """Settings, schema, size, bytes, counters, rates, who waits, and episode statistics with those of `fields`."""
         return self._driver.run(self._calls.info(fields))
+
+    def export(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> "Exported":
+        """Writes the settings, rows, streams and priorities to an .npz file. Actors and learners may go on."""
+        from .datasets.exporting import export
+
+        return export(self._driver, self._calls, path, overwrite)
 
     def clear(self) -> None:
         """Drops every row. Settings and schema stay."""

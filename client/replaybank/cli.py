@@ -33,6 +33,18 @@ def _rm(client: Client, arguments: argparse.Namespace) -> tuple[Any, str]:
     return {"deleted": names}, f"Deleted {', '.join(names)}."
 
 
+def _export(client: Client, arguments: argparse.Namespace) -> tuple[Any, str]:
+    exported = client.buffer(arguments.name, timeout=0).export(arguments.path, overwrite=arguments.overwrite)
+    return exported._asdict(), f"Exported {exported.rows:,} rows to {arguments.path}."
+
+
+def _import(client: Client, arguments: argparse.Namespace) -> tuple[Any, str]:
+    keys = ("capacity", "kind", "max_bytes", "if_exists", "extras")
+    options = {key: value for key in keys if (value := getattr(arguments, key)) is not None}
+    info = client.import_dataset(arguments.name, arguments.path, **options).info()
+    return info, f"Imported {info['counters']['appended']:,} rows into {arguments.name}."
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="replaybank", description="An experience replay service.")
     parser.add_argument("--version", action="version", version=f"replaybank {__version__}")
@@ -59,6 +71,18 @@ def _parser() -> argparse.ArgumentParser:
     info.add_argument("name")
     info.add_argument("--field", action="append", default=[], help="add a field's episode statistics; may be repeated")
     command("rm", _rm, "delete buffers and their rows").add_argument("names", nargs="+", metavar="name")
+    export = command("export", _export, "write a buffer to an .npz file")
+    export.add_argument("name")
+    export.add_argument("path")
+    export.add_argument("--overwrite", action="store_true", help="replace the file if it exists")
+    load = command("import", _import, "make a buffer from an export, a D4RL-style file or a Minari dataset")
+    load.add_argument("name")
+    load.add_argument("path", help="an .npz or HDF5 file, or a Minari dataset's folder or local id")
+    load.add_argument("--capacity", type=int, help="[the export's, and enough for every row]")
+    load.add_argument("--kind", choices=["circular", "prioritized", "queue"], help="[the export's, or circular]")
+    load.add_argument("--max-bytes", help="like 2GB [the export's, or no limit]")
+    load.add_argument("--if-exists", choices=["error", "replace"], help="if the name is taken [error]")
+    load.add_argument("--no-extras", dest="extras", action="store_false", help="leave out infos and other extra arrays")
     return parser
 
 
@@ -77,7 +101,7 @@ def main() -> None:
             _become_server([f"--salvage={arguments.name}", *place])
         client = connect(arguments.url, token=arguments.token, timeout=arguments.timeout, ca_file=arguments.ca_file)
         result, text = arguments.run(client, arguments)
-    except ReplayError as error:
+    except (ReplayError, OSError) as error:
         sys.exit(f"replaybank: {report.printable(str(error))}")
     except KeyboardInterrupt:
         sys.exit(130)

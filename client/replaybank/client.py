@@ -35,6 +35,24 @@ class Client:
         """
         return Buffer(self._driver, self._driver.run(names.create(self._shards, name, capacity, **settings)))
 
+    def import_dataset(
+        self,
+        name: str,
+        path: str | os.PathLike[str],
+        *,
+        capacity: int | None = None,
+        extras: bool = True,
+        **settings: Unpack[names.Settings],
+    ) -> Buffer:
+        """Makes a buffer from an export, a D4RL-style .npz or HDF5 file or a Minari dataset, all or nothing.
+
+        `settings` are those of `create`, and override an export's. The capacity is by default enough for every row.
+        `extras=False` leaves out the infos and other extra arrays of a D4RL-style or Minari dataset.
+        """
+        from .datasets.importing import import_dataset
+
+        return Buffer(self._driver, import_dataset(self._driver, name, path, capacity, extras, settings))
+
     def buffer(self, name: str, *, timeout: float | None = None) -> Buffer:
         """Waits until the buffer exists, so that actors may start before the learner."""
         return Buffer(self._driver, self._driver.run(names.find(self._shards, name, timeout)))

@@ -1,0 +1,118 @@
+"""From a dataset to a new buffer, all or nothing."""
+
+import logging
+import os
+import secrets
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from ..calls import names
+from ..calls.rows import BufferCalls
+from ..driver import GOODBYE_SECONDS, Driver
+from ..protocol.errors import Conflict, InvalidRequest, OutOfSpace, ReplayError
+from ..protocol.limits import checked_name
+from .formats import open_source
+from .loading import Loader
+from .placement import Placement
+from .progress import with_progress
+from .source import Source
+
+logger = logging.getLogger("replaybank")
+
+
+def import_dataset(
+    driver: Driver,
+    name: str,
+    path: str | os.PathLike[str],
+    capacity: int | None,
+    extras: bool,
+    given: Mapping[str, Any],
+) -> BufferCalls:
+    shards, if_exists = len(driver.transports), given.get("if_exists", "error")
+    if if_exists not in ("error", "replace"):
+        raise InvalidRequest(f"an import makes a new buffer, so if_exists is 'error' or 'replace', not {if_exists!r}")
+    old = driver.run(names.list_buffers(shards)).get(checked_name(name))
+    if old and if_exists == "error":
+        raise Conflict(f"buffer '{name}' exists: choose another name, or pass if_exists='replace'")
+    with open_source(Path(path), extras) as source:
+        placement = Placement(with_progress(source.parts(), "checking", source.rows), shards, source.shards)
+        settings = _settings(source, given) | {"capacity": _capacity(capacity, source, placement, shards)}
+        if old:
+            _rehearse(driver, name, source, placement, settings)
+        calls = _fill(driver, name, source, placement, settings | {"if_exists": if_exists}, "importing")
+    if left_out := source.rows - placement.rows:
+        logger.warning(
+            "left out %d of the %d rows of '%s': each is the last of an episode that did not terminate, and the file "
+            "has no next observation for it",
+            *(left_out, source.rows, path),
+        )
+    if source.unused:
+        logger.warning("left out what is not per row in '%s': %s", path, ", ".join(source.unused))
+    return calls
+
+
+def _settings(source: Source, given: Mapping[str, Any]) -> dict[str, Any]:
+    """The file's, under the caller's. Those that the caller's make pointless are not carried over."""
+    stored = dict(source.settings)
+    if source.schema:
+        stored["schema"] = source.schema.structure.fill(source.schema.fields)
+    pointless = ["alpha", "eps"] * (given.get("kind", "prioritized") != "prioritized")
+    pointless += ["slack"] * ("samples_per_insert" in given)
+    settings = {key: value for key, value in stored.items() if key not in pointless}
+    return settings | {key: value for key, value in given.items() if key != "schema" or value is not None}
+
+
+def _capacity(asked: int | None, source: Source, placement: Placement, shards: int) -> int:
+    least = max(placement.least_capacity, shards)
+    if asked is None:
+        return max(source.settings.get("capacity", 1), least)
+    if asked < least:
+        why = ", because a stream stays on one shard" if least > max(placement.rows, 1) else ""
+        raise InvalidRequest(f"{placement.rows:,} rows need a capacity of at least {least:,}, not {asked:,}{why}")
+    return asked
+
+
+def _rehearse(driver: Driver, name: str, source: Source, placement: Placement, settings: dict[str, Any]) -> None:
+    """Imports under a passing name. Only the server knows if the rows fit, and it has no way to rename a buffer."""
+    trial = f"{name[:100]}.trial-{secrets.token_hex(4)}"
+    try:
+        _fill(driver, trial, source, placement, settings | {"if_exists": "error", "durable": False}, "trying")
+    except OutOfSpace as error:
+        raise OutOfSpace(
+            f"buffer '{name}' is kept, because its replacement does not fit beside it; if its rows can go, delete it "
+            f"first ({error})"
+        ) from None
+    driver.run(names.delete(len(driver.transports), trial))
+
+
+def _fill(
+    driver: Driver, name: str, source: Source, placement: Placement, settings: dict[str, Any], label: str
+) -> BufferCalls:
+    def create(**changes: Any) -> BufferCalls:
+        return driver.run(names.create(len(driver.transports), name, **settings | changes))
+
+    calls = create()
+    with _deleted_on_failure(driver, name):
+        # A ratio would hold the import until learners caught up. Setting it anew also starts its balance at 0.
+        limited = settings.get("samples_per_insert") is not None
+        if limited:
+            create(if_exists="resume", samples_per_insert=None, slack=None)
+        if placement.rows:
+            parts = with_progress(source.parts(), label, placement.rows)
+            Loader(driver, calls, source.max_priority).load(placement.assign(parts))
+        return create(if_exists="resume") if limited else calls
+
+
+@contextmanager
+def _deleted_on_failure(driver: Driver, name: str) -> Iterator[None]:
+    try:
+        yield
+    except BaseException:
+        for transport in driver.transports:  # One by one, so that a shard that is down does not keep the others' rows.
+            try:
+                Driver([transport]).run(names.delete(1, name), GOODBYE_SECONDS)
+            except ReplayError as error:
+                logger.warning("could not delete the half-imported buffer '%s' at %s: %s", name, transport.url, error)
+        raise

@@ -1,0 +1,74 @@
+"""Sending a dataset's rows into a new buffer."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from ..calls import names
+from ..calls.rows import BufferCalls
+from ..driver import Driver
+from ..protocol.arrays import Array
+from ..protocol.errors import Conflict, InvalidRequest, ReplayError
+from ..protocol.limits import format_size
+from ..protocol.packer import Packer
+from .source import Part
+
+_ENVELOPE_BYTES = 1024
+
+
+class Loader:
+    def __init__(self, driver: Driver, calls: BufferCalls, max_priority: float | None) -> None:
+        assert calls.schema is not None
+        self._driver = driver
+        self._calls = calls
+        self._packer = Packer(calls.schema)
+        self._chunk_bytes = calls.summary["max_body"] - len(calls.schema.encoded) - _ENVELOPE_BYTES
+        self._max_priorities = dict.fromkeys(range(calls.shards), max_priority or 0.0)  # By shard, until it is set.
+
+    def load(self, placed: Iterable[tuple[Part, Array]]) -> None:
+        """Raises unless every row is kept."""
+        for part, shards in placed:
+            for shard in np.unique(shards).tolist():
+                self._send(part if (shards == shard).all() else _select(part, np.flatnonzero(shards == shard)), shard)
+        if self._info()["counters"]["evicted"]:
+            raise self._lost_rows()
+
+    def _send(self, part: Part, shard: int) -> None:
+        calls, chunk = self._calls, self._packer.pack_chunk(part.values)
+        if chunk.nbytes > self._chunk_bytes and len(chunk) > 1:
+            count = min(chunk.nbytes // max(self._chunk_bytes, 1) + 1, len(chunk))
+            for chosen in np.array_split(np.arange(len(chunk)), count):
+                self._send(_select(part, chosen), shard)
+            return
+        # A queue at its max_bytes would keep the append waiting for a reader.
+        max_bytes = calls.summary["max_bytes"]
+        if calls.kind == "queue" and max_bytes and self._info()["bytes"]["stored"] >= max_bytes:
+            raise self._lost_rows()
+        chunk.streams[:] = part.streams
+        ids = self._driver.run(calls.append_chunk(chunk, shard, None))
+        # Not with the append, where a sequence buffer gives a priority to the window that the step completes.
+        if calls.kind == "prioritized" and part.priorities is not None and (given := ~np.isnan(part.priorities)).any():
+            if largest := self._max_priorities.pop(shard, 0.0):  # New rows get the largest priority ever seen.
+                self._set_priorities(ids[given][:1], [largest])
+            self._set_priorities(ids[given], part.priorities[given])
+
+    def _set_priorities(self, ids: Array, priorities: Any) -> None:
+        if self._driver.run(self._calls.send_priorities(self._calls.priority_update(ids, priorities))).stale:
+            raise self._lost_rows()
+
+    def _info(self) -> dict[str, Any]:
+        return self._driver.run(names.find(self._calls.shards, self._calls.name, 0)).summary
+
+    def _lost_rows(self) -> ReplayError:
+        if limit := self._calls.summary["max_bytes"]:
+            return InvalidRequest(f"the dataset's rows do not fit a max_bytes of {format_size(limit)}: raise it")
+        return Conflict("rows were lost during the import: another client changed the buffer, or a shard went down")
+
+
+def _select(part: Part, chosen: Array) -> Part:
+    values = {
+        name: [value[row] for row in chosen.tolist()] if isinstance(value, list) else value[chosen]
+        for name, value in part.values.items()
+    }
+    return Part(values, part.streams[chosen], None if part.priorities is None else part.priorities[chosen])
