@@ -149,6 +149,16 @@ def test_the_viewer_steps_through_a_stream_or_the_ring(visit, client, circular):
     expect(value(page, "n")).to_have_text("103")
 
 
+def test_the_viewer_goes_on_when_a_stream_grows(visit, client, circular):
+    buffer = circular()
+    buffer.append({"n": [1]}, stream="actor")
+    page = visit(client.url)
+    expect(value(page, "n")).to_have_text("1")
+    buffer.append({"n": [2]}, stream="actor")
+    page.get_by_text("Forward").click()
+    expect(value(page, "n")).to_have_text("2")
+
+
 def test_frames_are_shown_pixel_for_pixel(visit, client, circular):
     rng, buffer = np.random.default_rng(0), circular()
     rgb, grey = rng.integers(256, size=(20, 30, 3), dtype=np.uint8), rng.integers(256, size=(4, 20, 30), dtype=np.uint8)

@@ -16,7 +16,7 @@ export function showBuffer(info) {
   const unweighted = info.kind === "queue" ? "A queue has no priorities." : "This buffer samples uniformly.";
   const noPriorities = info.kind === "prioritized" ? "No row can be drawn yet." : unweighted;
   showHistogram(byId("priorities"), info.priorities, noPriorities, (rows) => `of ${counted(rows, "stored row")}`);
-  const ageNote = (rows) => `in rows appended since, of ${counted(rows, "recent draw")}`;
+  const ageNote = (rows) => `in rows, over ${counted(rows, "recent draw")}`;
   showHistogram(byId("ages"), info.ages, "Nothing has been sampled yet.", ageNote);
 }
 
@@ -37,6 +37,7 @@ function figures(info, stepsPerDraw) {
   const ratio = ({ sampled, appended }) => (appended ? short((sampled * stepsPerDraw) / appended) : "–");
   const compression = raw > stored ? `${short(raw / stored)}× smaller than ${bytes(raw)}` : `${bytes(raw)} as plain arrays`;
   const target = info.samples_per_insert ? `, target ${short(info.samples_per_insert)}` : "";
+  const overall = counters.appended ? `${ratio(counters)} overall` : "sampled per appended";
   const stale = counters.stale ? `, ${short(counters.stale)} stale updates` : "";
   const fill = info.size / info.capacity;
   return [
@@ -44,7 +45,7 @@ function figures(info, stepsPerDraw) {
     figure("Memory", bytes(stored), compression),
     figure("Appended steps", `${short(rates.appended)}/s`, `${short(counters.appended)} in all`),
     figure("Sampled steps", `${short(rates.sampled * stepsPerDraw)}/s`, `${short(counters.sampled * stepsPerDraw)} in all${stale}`),
-    figure("Replay ratio", ratio(rates), `${ratio(counters)} overall${target}`),
+    figure("Replay ratio", ratio(rates), `${overall}${target}`),
   ];
 }
 

@@ -13,13 +13,14 @@ export const html = (tag, attributes, ...children) => filled(document.createElem
 export const svg = (tag, attributes, ...children) =>
   filled(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
 
-/** Leaves equal children alone, so that a poll takes away neither the focus nor a selection. */
+/** Changes only what differs, so that a poll takes away neither the focus nor a selection. */
 export function show(parent, ...children) {
   const old = [...parent.childNodes];
   children.forEach((child, index) => {
     const node = typeof child === "string" ? new Text(child) : child;
     if (!old[index]) parent.append(node);
-    else if (!old[index].isEqualNode(node)) old[index].replaceWith(node);
+    else if (!old[index].cloneNode().isEqualNode(node.cloneNode())) old[index].replaceWith(node);
+    else show(old[index], ...node.childNodes);
   });
   old.slice(children.length).forEach((node) => node.remove());
 }

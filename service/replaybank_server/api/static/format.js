@@ -20,6 +20,7 @@ export function bytes(size) {
 }
 
 export function duration(seconds) {
+  if (seconds < 1) return `${Math.ceil(1000 * seconds)} ms`;
   const [size, unit] = seconds < 120 ? [1, "s"] : seconds < 7200 ? [60, "min"] : [3600, "h"];
   return `${Number((seconds / size).toFixed(seconds / size < 10 ? 1 : 0))} ${unit}`;
 }

@@ -52,15 +52,18 @@ async function load(id) {
   loading = false;
 }
 
+const following = () => byId("follow").checked && row && numbers(row.streams)[0];
+
 /** The id one step away, or null at an end. */
-function neighbour(direction) {
+function neighbour(direction, inStream = following()) {
   if (!row) return null;
-  if (byId("follow").checked && numbers(row.streams)[0]) return direction > 0 ? row.next : row.previous;
+  if (inStream) return direction > 0 ? row.next : row.previous;
   const position = row.id + direction - info.first_id;
   return (direction > 0 ? position < info.stored_rows : position >= 0) ? row.id + direction : null;
 }
 
-function step(direction) {
+async function step(direction) {
+  if (direction > 0 && following() && row.next === null) await load(row.id); // The stream may have grown since.
   const id = neighbour(direction);
   if (id === null) pause();
   else load(id);
@@ -81,8 +84,8 @@ function showPlace() {
   const slider = byId("position");
   byId("controls").disabled = !info.stored_rows;
   byId("back").disabled = neighbour(-1) === null;
-  byId("forward").disabled = neighbour(1) === null;
-  byId("play").disabled = !player && neighbour(1) === null;
+  byId("forward").disabled = (neighbour(1) ?? neighbour(1, false)) === null;
+  byId("play").disabled = !player && byId("forward").disabled;
   if (!row) return show(byId("place"), problem || (info.stored_rows ? "" : "no rows"));
   const position = row.id - info.first_id, [priority] = numbers(row.priorities), [stream] = numbers(row.streams);
   const size = Math.max(info.stored_rows, position + 1);
