@@ -86,7 +86,8 @@ def learn(client, buffer, network, updates, device):
                 client.publish("atari-policy", network.state_dict())
             if update % TARGET_EVERY == 0:
                 target_network.load_state_dict(network.state_dict())
-                tqdm.write(f"episodes: {buffer.info()['episodes']}")
+                if (episodes := buffer.info()["episodes"])["recent"]:
+                    tqdm.write(f"Mean clipped return of the actors' recent episodes: {episodes['return']['mean']:.1f}")
 
 
 def end_with_learner():
