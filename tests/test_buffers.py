@@ -18,6 +18,14 @@ def test_create_list_delete(client):
         client.delete("b")
 
 
+def test_a_handle_on_a_deleted_buffer_says_so(client):
+    buffer = client.create("a", capacity=1)
+    client.delete("a")
+    for call in (buffer.__len__, buffer.info, buffer.writer, buffer.clear, lambda: buffer.sample(1)):
+        with pytest.raises(rb.NotFound, match="no buffer 'a'"):
+            call()
+
+
 def test_resume_applies_tuning_and_refuses_a_new_layout(client):
     settings = {"capacity": 9, "kind": "prioritized", "alpha": 1, "eps": 0, "if_exists": "resume"}
     client.create("a", **settings).append(numbered(2), priorities=[1, 9])

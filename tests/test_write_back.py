@@ -51,3 +51,11 @@ def test_over_plain_http(circular, http):
     ids = buffer.append(numbered(2)).tolist()
     reply = http.post(f"/v1/buffers/{buffer.name}/update", json={"ids": [[ids[1], -1]], "rows": {"n": [[5, 0]]}})
     assert (reply.json(), stored(buffer)) == ({"applied": 1, "stale": 0}, [0, 5])
+
+
+def test_ragged_windows_of_text_are_refused(circular):
+    buffer = circular()
+    ids = buffer.append({"text": list("abcd")}).reshape(2, 2)
+    for text in ([["w"], ["x", "y", "z"]], ["wx", "yz"]):
+        with pytest.raises(rb.InvalidRequest, match="field 'text'"):
+            buffer.update(ids, {"text": text})

@@ -65,12 +65,12 @@ class Repeated:
 
 def bytes_per_step(server_pid: int, write: Write, steps: Sequence[Step]) -> float:
     """How much the server's resident memory grows during `write`."""
-    before = _resident_bytes(server_pid)
+    before = resident_bytes(server_pid)
     write(steps)
-    return (_resident_bytes(server_pid) - before) / len(steps)
+    return (resident_bytes(server_pid) - before) / len(steps)
 
 
-def _resident_bytes(pid: int) -> int:
+def resident_bytes(pid: int) -> int:
     _, resident_pages, *_ = Path("/proc", str(pid), "statm").read_text().split()
     return int(resident_pages) * os.sysconf("SC_PAGE_SIZE")
 

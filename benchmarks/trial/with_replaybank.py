@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import replaybank as rb
+from benchmarks.kernels import compile_kernels
 from benchmarks.trial import data, meters, processes
 from benchmarks.trial.data import Step
 
@@ -107,6 +108,7 @@ def _bytes_per_step(client: rb.LocalClient, steps: list[Step]) -> float:
 
 
 def _on_fresh_server(workload: Callable[[rb.LocalClient], float]) -> float:
+    compile_kernels()
     with rb.local() as client:
         return workload(client)
 

@@ -43,7 +43,7 @@ class Buffer:
 
         With `stream` the rows are consecutive steps that continue the stream of that name.
         """
-        return self._driver.run(self._calls.append(rows, priorities, stream, timeout))
+        return self._driver.run(self._calls.append(rows, priorities, stream, timeout, self._driver.down))
 
     @overload
     def writer(self) -> Writer: ...

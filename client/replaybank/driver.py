@@ -148,14 +148,10 @@ class Running(Generic[Result]):
     def _tolerate_outages(self) -> bool:
         """Whether the outcomes may go to the call. With every shard down it is sent again, as to a single server."""
         driver = self._driver
-        lost = {
-            shard: outcome
-            for shard, outcome in self._outcomes.items()
-            if isinstance(outcome, Unavailable) and shard in self._calls and self._calls[shard].optional
-        }
+        lost = {shard: outcome for shard, outcome in self._outcomes.items() if isinstance(outcome, Unavailable)}
         for shard, error in lost.items():
             driver.note_down(shard, error)
-        if len(lost) < len(driver.transports):
+        if len(lost) < len(driver.transports) or not self._calls[0].optional:
             return True
         now = time.monotonic()
         self._all_down_since = self._all_down_since or now

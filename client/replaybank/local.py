@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from typing import Any
 
 from .address import Address
@@ -13,8 +14,9 @@ from .driver import Driver
 from .protocol.errors import ReplayError, Unavailable
 from .transport import Transport
 
-_SERVER_MODULES = ("fastapi", "numba", "pydantic", "uvicorn", "uvloop")
-_STOP_SECONDS = 10.0
+_SERVER_MODULES = ("fastapi", "numba", "prometheus_client", "pydantic", "uvicorn", "uvloop")
+_STOP_SECONDS = 30.0
+_BAD_FLAGS = 2  # argparse's exit status.
 
 
 def server_command() -> list[str]:
@@ -47,7 +49,7 @@ class LocalClient(Client):
         super().close()
         if os.getpid() == self._owner:
             self._driver.transports[0].patience = 0.0  # It will not come back.
-            _stop(self._server)
+            stop_server(self._server)
 
 
 def local(**settings: Any) -> LocalClient:
@@ -55,31 +57,38 @@ def local(**settings: Any) -> LocalClient:
 
     `settings` are the flags of `replaybank serve`, such as `max_memory="8GB"`. The REPLAYBANK_* variables are ignored.
     """
-    settings = {"port": 0, **{name: value for name, value in settings.items() if value is not None}}
-    token = str(settings.pop("token", ""))
+    token = str(settings.pop("token", None) or "")
+    server, url = start_server(token, settings)
+    return LocalClient(Driver([Transport(Address.parse(url, token, settings.get("tls_cert")), 60.0)]), server)
+
+
+def start_server(token: str, settings: dict[str, Any], patience: float = 0.0) -> tuple[subprocess.Popen[str], str]:
+    """A server that ends with this process, and its URL. One that does not start is tried again for `patience`."""
     environment = {name: value for name, value in os.environ.items() if not name.startswith("REPLAYBANK_")}
-    flags = [f"--{name.replace('_', '-')}={value}" for name, value in settings.items()]
-    server = subprocess.Popen(
-        [*server_command(), f"--parent={os.getpid()}", *flags],
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
-        text=True,
-        env=environment | {"REPLAYBANK_TOKEN": token},
-        start_new_session=True,  # A Ctrl-C at the terminal must leave it up for the writers' last rows.
-    )
-    assert server.stdout is not None
-    try:
-        with server.stdout:
-            url = server.stdout.readline().strip()
-        if not url:
-            raise Unavailable(f"the local server ended with status {server.wait()}; its message is on stderr")
-        return LocalClient(Driver([Transport(Address.parse(url, token, settings.get("tls_cert")), 60.0)]), server)
-    except BaseException:
-        _stop(server)
-        raise
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in settings.items() if value is not None]
+    deadline = time.monotonic() + patience
+    while True:
+        server = subprocess.Popen(
+            [*server_command(), f"--parent={os.getpid()}", "--port=0", *flags],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            text=True,
+            env=environment | {"REPLAYBANK_TOKEN": token},
+            start_new_session=True,  # A Ctrl-C at the terminal must leave it up for the writers' last rows.
+        )
+        assert server.stdout is not None
+        try:
+            with server.stdout:
+                if url := server.stdout.readline().strip():
+                    return server, url
+        except BaseException:
+            stop_server(server)
+            raise
+        if server.wait() == _BAD_FLAGS or time.monotonic() >= deadline:
+            raise Unavailable(f"the server ended with status {server.returncode}; its message is on stderr")
 
 
-def _stop(server: subprocess.Popen[str]) -> None:
+def stop_server(server: subprocess.Popen[str]) -> None:
     server.send_signal(signal.SIGTERM)
     try:
         server.wait(_STOP_SECONDS)

@@ -85,7 +85,7 @@ class Attempts:
         error = errors.BY_NAME.get(reply["error"], errors.ReplayError)(reply["message"], response.status)
         if isinstance(error, errors.Unavailable):
             raise ConnectionError(str(error))
-        if isinstance(error, errors.Timeout) and not self._wait_is_over():
+        if isinstance(error, errors.Timeout) and self._call.wait is not None and not self._wait_is_over():
             logger.warning("%s", error)
             self._failing_since, self._failures, self._waited = None, 0, True
             return None

@@ -153,7 +153,7 @@ class Bank:
                     logger.info("recovered buffer '%s' with %d rows", name, replay.buffer.size)
                 else:
                     self._discard(folder)
-        except (ReplayError, OSError) as error:
+        except Exception as error:  # Whatever is wrong with one buffer's files, the others are served.
             quota.release()
             advice = f"; stop the server and run `replaybank salvage {name}`" if isinstance(error, Damage) else ""
             self.unreadable[name] = f"buffer '{name}' is not served: {error}{advice}"
@@ -164,7 +164,7 @@ class Bank:
         try:
             if not parameters.recover():
                 return self._discard(folder)
-        except (ReplayError, OSError) as error:
+        except Exception as error:
             logger.error("parameters '%s' are not served until they are published again: %s", name, error)
             parameters = parameters.successor(self._data.new_folder("parameters", name), str(error))
         self.parameters[name] = parameters

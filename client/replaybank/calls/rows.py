@@ -2,7 +2,7 @@
 
 import secrets
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import Any, NamedTuple
 
 import msgpack
@@ -111,14 +111,17 @@ class BufferCalls:
         """The buffer's schema if it is known. Otherwise a proposal, which the server takes or converts from."""
         return self.schema or Schema.infer(tree, batched=batched, reward=self.roles.name("reward"))
 
-    def append(self, rows: Any, priorities: Any, stream: str | None, timeout: float | None) -> Steps[Array]:
+    def append(
+        self, rows: Any, priorities: Any, stream: str | None, timeout: float | None, down: Container[int] = ()
+    ) -> Steps[Array]:
         try:
             chunk = self._pack(rows, priorities)
         except InvalidRequest:
             yield from self.refresh()  # The buffer may have been made or replaced since we last looked.
             chunk = self._pack(rows, priorities)
         if stream is None:
-            shard = self._turn = (self._turn + 1) % self.shards
+            turns = [(self._turn + step) % self.shards for step in range(1, self.shards + 1)]
+            shard = self._turn = next((turn for turn in turns if turn not in down), turns[0])
         else:
             chunk.streams[:] = key = named_key(stream)
             shard = (key >> FLAG_BITS) % self.shards

@@ -6,7 +6,7 @@ from typing import Any
 from .arrays import Array
 from .chunk import Chunk
 from .errors import InvalidRequest
-from .packer import Packer
+from .packer import Packer, count_rows
 from .schema import Schema
 from .tree import flatten
 
@@ -22,8 +22,11 @@ def pack_write_back(schema: Schema | None, ids: Array, rows: Any) -> tuple[Array
     for name, (_, value) in leaves.items():
         field = part.fields[name]
         if field.varies:
-            for _ in range(ids.ndim - 1):
-                value = [step for window in value for step in window]
+            value = [value]
+            for size in ids.shape:
+                if any(count_rows(branch, name) != size for branch in value):
+                    raise InvalidRequest(f"field '{name}' must be lists of the shape of the ids, {ids.shape}")
+                value = [item for branch in value for item in branch]
         else:
             value = field.conform(value, ids.shape, name).reshape(ids.size, *field.shape)
         values[name] = value

@@ -35,8 +35,8 @@ def tally(buffer: Buffer) -> Message:
 
 
 def restore_tally(buffer: Buffer, message: Message) -> None:
-    buffer.counters |= message["counters"]
-    buffer.limiter.sampled = message["sampled_steps"]
+    buffer.counters |= {name: int(count) for name, count in message["counters"].items() if name in buffer.counters}
+    buffer.limiter.sampled = int(message["sampled_steps"])
     if buffer.store:
         buffer.store.max_priority = max(buffer.store.max_priority, message["max_priority"])
 
@@ -60,11 +60,11 @@ def state(buffer: Buffer) -> Message | None:
 def restore_state(buffer: Buffer, message: Message) -> None:
     store = buffer.store
     assert store is not None
-    store.evict_to(message["head"])
+    store.evict_to(min(int(message["head"]), store.end))
     store.has_evicted = message["has_evicted"]
     store.streams.restore(message["streams"])
     buffer.receipts.restore(message["receipts"])
-    buffer.limiter.appended = message["appended_steps"]
+    buffer.limiter.appended = int(message["appended_steps"])
     restore_tally(buffer, message)
     if buffer.queue:
         buffer.queue.restore(message["queue"])
