@@ -39,7 +39,8 @@ REVERB = Contestant(
     "is multi-threaded, so a machine with few cores holds it back, and it writes no log. It runs at the best settings "
     "found for each workload. It has no batched append, so `state_append` writes single steps. Its writers are handed "
     "each observation or frame once, with no `next_obs` and no stacks. `state_learn` samples from 60,000 rows, not 1M. "
-    "In `queue_move` an item is a whole batch, so the writer fixes the batch size.",
+    "In `queue_move` an item is a whole batch, so the writer fixes the batch size. In the sweep its fields are flat, "
+    "its writer takes one environment, and its learner draws rows that were stored one to a chunk.",
     Environment("reverb", ("dm-reverb==0.14.0", "tensorflow-cpu==2.14.*", "numpy<2")),
 )
 CPPRB = Contestant(

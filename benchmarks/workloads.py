@@ -7,6 +7,7 @@ and in the module of each peer that can do the same work.
 from dataclasses import dataclass
 
 from benchmarks.contestants import CPPRB, REPLAYBANK, REVERB, Contestant
+from benchmarks.trial.shapes import ADDS, LEARNS
 
 
 @dataclass(frozen=True)
@@ -107,4 +108,11 @@ _TABLE = (
     ),
 )
 
-WORKLOADS = {workload.name: workload for workload in _TABLE}
+_SWEEP = [
+    Workload(name, unit, shape.work, (Target(2, REVERB),))
+    for shapes, unit in ((ADDS, "steps/s"), (LEARNS, "batches/s"))
+    for name, shape in shapes.items()
+]
+
+WORKLOADS = {workload.name: workload for workload in (*_TABLE, *_SWEEP)}
+GROUPS = {"headline": list(_TABLE), "sweep": _SWEEP}

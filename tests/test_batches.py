@@ -1,9 +1,13 @@
+import pickle
+import time
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 
 import replaybank as rb
 from checks import numbered, probabilities
-from servers import eventually
+from servers import eventually, waiting
 
 
 @pytest.fixture
@@ -47,3 +51,59 @@ def test_the_iterator_goes_on_after_a_timeout(circular):
             next(batches)
         buffer.append(numbered(1))
         assert next(batches)["n"].tolist() == [0, 0]
+
+
+def test_a_late_or_repeated_update_never_overwrites_a_newer_one(buffer, http):
+    ids = buffer.at(slice(None)).ids.tolist()
+    for number, chosen, priority in [(2, ids[:2], 1), (1, ids[1:], 4), (2, ids[:2], 9)]:
+        update = {"ids": chosen, "priorities": [priority] * len(chosen), "order": [5, number]}
+        http.post(f"/v1/buffers/{buffer.name}/priorities", json=update)
+    assert probabilities(buffer) == {0: 0.1, 1: 0.1, 2: 0.4, 3: 0.4}
+
+
+def test_closing_does_not_undo_a_later_update(buffer):
+    with buffer.batches(4) as batches:
+        batch = next(batches)
+        batch.update_priorities([5] * 4)
+        next(batches)
+        eventually(lambda: buffer.info()["counters"]["updated"] == 4)
+        buffer.update_priorities(batch.ids, batch["n"] + 1)
+    assert probabilities(buffer) == {0: 0.1, 1: 0.2, 2: 0.3, 3: 0.4}
+
+
+def test_a_close_that_fails_keeps_the_updates(buffer, proxy):
+    batches = rb.connect(proxy.url, timeout=0).buffer(buffer.name).batches(4)
+    batch = next(batches)
+    batch.update_priorities(batch["n"] == 3)
+    proxy.on_request = lambda data: "drop"
+    with pytest.raises(rb.Unavailable):
+        batches.close()
+    proxy.on_request = lambda data: None
+    batches.close()
+    assert probabilities(buffer) == {3: 1}
+
+
+def test_the_timeout_counts_from_next(circular):
+    buffer = circular(samples_per_insert=1, slack=0)
+    buffer.append(numbered(1))
+    with buffer.batches(2, prefetch=1, timeout=0.01) as batches:
+        next(batches)
+        time.sleep(0.1)
+        buffer.append(numbered(9))
+        assert len(next(batches)) == 2
+
+
+def test_another_thread_can_close_a_waiting_iterator(circular):
+    buffer = circular()
+    batches = buffer.batches(1)
+    with ThreadPoolExecutor() as pool:
+        drawn = pool.submit(list, batches)
+        eventually(lambda: waiting(buffer))
+        batches.close()
+        assert drawn.result() == []
+
+
+def test_a_pickled_batch_still_updates(buffer):
+    batch = pickle.loads(pickle.dumps(next(buffer.batches(4))))
+    batch.update_priorities(batch["n"] == 1)
+    assert probabilities(buffer) == {1: 1}

@@ -209,3 +209,15 @@ def test_statistics_forget_old_episodes(circular):
     buffer.append(steps(range(250), range(250), terminated=range(250)), stream="a")
     episodes = buffer.info()["episodes"]
     assert (episodes["count"], episodes["recent"], episodes["return"]["min"]) == (250, 100, 150)
+
+
+@pytest.mark.parametrize("repeated", [False, True])
+def test_a_refused_last_step_lets_no_filler_in(circular, repeated):
+    buffer = circular()
+    with buffer.writer(num_envs=2, autoreset="next_step") as writer:
+        writer.add(steps([0, 10]))
+        with pytest.raises(rb.InvalidRequest):
+            writer.add(steps([1, 11], terminated=[1]) | {"n": [0.5, 0.5]})
+        for pair in [[1, 11]] * repeated + [[2, 12], [50, 13]]:
+            writer.add(steps(pair, terminated=[1]))
+    assert sorted(stored(buffer)) == sorted([0, 10, 12, 13, 50] + [1, 11] * repeated)

@@ -1,6 +1,7 @@
 import asyncio
 
 import pytest
+
 from faults import survive
 from fuzz import fuzz_log, fuzz_wire
 

@@ -1,3 +1,5 @@
+from contextlib import suppress
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -138,3 +140,30 @@ def test_n_step_agrees_with_stable_baselines(circular, n_step):
     np.testing.assert_allclose(ours.discounts, (expected.discounts * (1 - expected.dones))[:, 0], rtol=1e-5)
     assert np.array_equal(ours["obs"], expected.observations)
     assert np.array_equal(ours["next_obs"], expected.next_observations)
+
+
+def test_a_step_that_could_not_be_recorded_is_not_bridged(circular):
+    buffer, infos = circular(sequences=rb.Sequences(2)), iter([{"n": 0}, {"n": 1}, {}, {"n": 3}, {"n": 4}])
+
+    class Numbered(gym.Wrapper):
+        def step(self, action):
+            return *self.env.step(action)[:4], next(infos)
+
+    with Record(Numbered(gym.make("CartPole-v1")), buffer, info_keys=["n"]) as env:
+        env.reset(seed=0)
+        for action in range(5):
+            with suppress(rb.InvalidRequest):
+                env.step(action % 2)
+    assert sorted(buffer.sample(2)["info.n"].tolist()) == [[0, 1], [3, 4]]
+
+
+def test_nested_info_keys(circular):
+    buffer = circular(1000)
+    envs = gym.wrappers.vector.RecordEpisodeStatistics(gym.make_vec("CartPole-v1", 2))
+    envs = Record(envs, buffer, info_keys={"episode": {"l": 0}})
+    envs.reset(seed=0)
+    for _ in range(40):
+        envs.step(np.zeros(2, int))
+    envs.close()
+    lengths = np.array(stored(buffer, "info.episode.l"))
+    assert lengths[lengths > 0].mean() == buffer.info()["episodes"]["length"]["mean"]

@@ -21,7 +21,7 @@ def test_versions_rise_and_an_unchanged_fetch_is_tiny(proxy):
 def test_a_tree_keeps_its_form(client):
     tree = {
         "layers": [np.eye(2, dtype=">f4").T, (np.float16(1), None)],
-        3: {"$": "x", (1, 2): 0.5},
+        np.int64(3): {"$": "x", (1, 2): 0.5},
         "name": "net",
         "e": {},
     }

@@ -1,4 +1,5 @@
 import collections
+import pickle
 
 import numpy as np
 import pytest
@@ -160,3 +161,11 @@ def test_a_handle_follows_a_replaced_buffer(client):
     client.create("a", capacity=9, if_exists="replace")
     old.append({"y": [0.5]})
     assert old.at([0])["y"] == 0.5
+
+
+def test_an_old_handle_does_not_round_by_the_old_schema(client):
+    old = client.create("a", capacity=9, schema={"x": rb.Field((), "float16")})
+    for schema in ({"x": rb.Field((), "float64")}, None):
+        client.create("a", capacity=9, schema=schema, if_exists="replace")
+        pickle.loads(pickle.dumps(old)).append({"x": [1234.567]})
+        assert old.at([0])["x"] == 1234.567

@@ -146,7 +146,7 @@ def test_a_shard_goes_down_and_comes_back(sharded, servers, caplog):
         writer.add({"n": 27})
         batch = [next(batches) for _ in range(4)][-1]
         assert set(batch["n"]) == {0, 1, 22, 23, 24, 25, 26} and np.allclose(batch.probabilities, 1 / 7)
-        assert "going on without shard 1" in caplog.text and buffer.info()["shards"][1] is None
+        assert caplog.text.count("going on without shard 1") == 1 and buffer.info()["shards"][1] is None
         assert sharded.publish("policy", 2) == first + 1
         assert len(np.concatenate([buffer.append(numbered(0)) for _ in range(3)])) == 0
         servers[1].start()
@@ -167,3 +167,14 @@ def test_with_every_shard_down_it_is_as_with_one_server(sharded, servers):
         batch = pool.submit(buffer.sample, 5)
         list(pool.map(Server.start, servers))
         assert len(batch.result()) == 5
+
+
+def test_versions_do_not_go_back_when_shards_take_turns_being_down(servers):
+    client = rb.connect([server.url for server in servers[:2]])
+    client.publish("turns", 1)
+    servers[0].kill()
+    assert [client.publish("turns", n) for n in (2, 3)] == [2, 3]
+    servers[0].start()
+    servers[1].kill()
+    assert client.fetch("turns") is None and client.publish("turns", 4) == 4
+    servers[1].start()

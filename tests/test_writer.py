@@ -77,3 +77,34 @@ def test_chunks_fit_a_small_max_body():
             buffer.append({"n": np.arange(50_000), "filler": np.zeros((50_000, 100))})
         with pytest.raises(rb.InvalidRequest, match="max-body"):
             client.create("b", capacity=1).writer().add({"x": np.zeros(5000)})
+
+
+def test_steps_added_in_an_exit_handler_arrive(client, circular):
+    buffer = circular()
+    code = "import atexit, sys, replaybank as rb; writer = rb.connect(sys.argv[1]).buffer(sys.argv[2]).writer(); "
+    code += "[atexit.register(writer.add, {'n': n}) for n in (2, 1)]"
+    assert run_python(code, client.url, buffer.name).stderr == ""
+    assert stored(buffer) == [1, 2]
+
+
+def test_an_oversized_value_spares_its_neighbours():
+    with rb.local(max_body="20kB") as client:
+        buffer = client.create("a", capacity=9)
+        with buffer.writer() as writer:
+            writer.add({"text": "a"})
+            with pytest.raises(rb.InvalidRequest, match="max-body"):
+                writer.add({"text": "b" * 30_000})
+            writer.add({"text": "c"})
+        assert buffer.at(slice(None))["text"] == ["a", "c"]
+
+
+def test_rows_that_can_never_be_stored_do_not_block_the_writer(client):
+    buffer = client.create("a", capacity=9, sequences=rb.Sequences(2, episodes="across"), min_size=1)
+    with buffer.writer() as writer:
+        client.buffer("a").append({"n": [-1]}, stream="other")
+        writer.add({"n": 0.5})
+        with pytest.raises(rb.InvalidRequest, match=r"cannot hold 0\.5"):
+            writer.flush()
+        writer.add({"n": 1})
+        writer.add({"n": 2})
+    assert buffer.sample(5)["n"].tolist() == [[1, 2]] * 5

@@ -10,7 +10,7 @@ import reverb
 import tensorflow as tf
 from reverb import structured_writer
 
-from benchmarks.trial import data, processes
+from benchmarks.trial import data, delay, processes
 from benchmarks.trial.data import Step
 
 # A trial has its network namespace to itself, so any port is free.
@@ -31,11 +31,15 @@ class Table:
     layout: Layout
     stride: int = 1  # steps from one item to the next
     is_queue: bool = False
+    capacity: int = data.CAPACITY
+    prioritized: bool = True
+    delayed: bool = False
 
     @contextlib.contextmanager
     def served(self, example: Step) -> Iterator[int]:
         """Gives the server's process id, once it answers."""
-        with processes.background(self._serve, example) as pid:
+        link = delay.delayed(_PORT + 1, _PORT) if self.delayed else contextlib.nullcontext()
+        with processes.background(self._serve, example) as pid, link:
             reverb.Client(ADDRESS).server_info()
             yield pid
 
@@ -81,13 +85,13 @@ class Table:
         else:
             table = reverb.Table(
                 TABLE,
-                sampler=reverb.selectors.Prioritized(data.ALPHA),
+                sampler=reverb.selectors.Prioritized(data.ALPHA) if self.prioritized else reverb.selectors.Uniform(),
                 remover=reverb.selectors.Fifo(),
-                max_size=data.CAPACITY,
+                max_size=self.capacity,
                 rate_limiter=reverb.rate_limiters.MinSize(1),
                 signature=signature,
             )
-        reverb.Server([table], port=_PORT).wait()
+        reverb.Server([table], port=_PORT + self.delayed).wait()
 
 
 def read_items(*, in_flight: int, workers: int) -> tf.data.Dataset:

@@ -1,13 +1,13 @@
 """replaybank, through its public client at default settings."""
 
 import contextlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any
 
 import replaybank as rb
 from benchmarks.kernels import compile_kernels
-from benchmarks.trial import data, meters, processes
+from benchmarks.trial import data, delay, meters, processes, shapes
 from benchmarks.trial.data import Step
 
 _NUM_ENVS = 64
@@ -65,6 +65,40 @@ def state_bytes(client: rb.LocalClient) -> float:
 
 def pixel_bytes(client: rb.LocalClient) -> float:
     return _bytes_per_step(client, data.pixel_steps())
+
+
+def shaped_add(shape: shapes.Shape, client: rb.LocalClient) -> float:
+    with _link(shape, client) as linked:
+        buffer = linked.create("replay", capacity=shape.stored, kind="prioritized")
+        if shape.envs:
+            write = partial(_write, buffer, num_envs=shape.envs, autoreset="same_step")
+            return shape.envs * meters.sustained_rate(write, [shape.rows(shape.envs)])
+        steps = [shapes.nested(step) for step in shape.steps(min(shape.stored // 10, data.REPEATED_STATE_STEPS))]
+        return meters.sustained_rate(partial(_write, buffer), steps)
+
+
+def shaped_learn(shape: shapes.Shape, client: rb.LocalClient) -> float:
+    capacity, kind = shape.capacity or shape.stored, "prioritized" if shape.prioritized else "circular"
+    buffer, rows = client.create("replay", capacity=capacity, kind=kind), shapes.nested(shape.rows(shape.stored // 10))
+    while len(buffer) < capacity:
+        for _ in range(10):
+            buffer.append(rows)
+    with _link(shape, client) as linked, (buffer := linked.buffer("replay")).batches(shape.batch) as batches:
+
+        def learn() -> None:
+            batch = next(batches) if shape.prefetch else buffer.sample(shape.batch)
+            if shape.prioritized:
+                batch.weights(data.BETA)
+                batch.update_priorities(data.new_priorities(shape.batch))
+
+        return meters.call_rate(learn)
+
+
+@contextlib.contextmanager
+def _link(shape: shapes.Shape, client: rb.Client) -> Iterator[rb.Client]:
+    port = int(client.url.rpartition(":")[2])
+    with delay.delayed(port) if shape.delayed else contextlib.nullcontext(port) as port:
+        yield rb.connect(f"127.0.0.1:{port}")
 
 
 def _prioritized(client: rb.LocalClient, **layout: Any) -> rb.Buffer:
@@ -129,3 +163,5 @@ WORKLOADS = {
         pixel_bytes,
     )
 }
+for group, run in ((shapes.ADDS, shaped_add), (shapes.LEARNS, shaped_learn)):
+    WORKLOADS |= {name: partial(_on_fresh_server, partial(run, shape)) for name, shape in group.items()}

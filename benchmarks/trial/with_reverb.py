@@ -4,7 +4,7 @@ from functools import partial
 
 import reverb
 
-from benchmarks.trial import data, meters, processes
+from benchmarks.trial import data, meters, processes, shapes
 from benchmarks.trial.data import Step
 from benchmarks.trial.reverb_tables import ADDRESS, TABLE, Layout, Table, read_items
 
@@ -85,24 +85,45 @@ def pixel_bytes() -> float:
         return meters.bytes_per_step(pid, partial(_PIXELS.write_in_chunks, chunk_length=_SMALLEST_PIXEL_CHUNK), steps)
 
 
+def shaped_add(shape: shapes.Shape) -> float:
+    steps = shape.steps(min(shape.stored // 10, data.REPEATED_STATE_STEPS))
+    with (table := _shaped_table(shape)).served(steps[0]):
+        return meters.sustained_rate(table.write, steps)
+
+
+def shaped_learn(shape: shapes.Shape) -> float:
+    steps = shape.steps(shape.stored)
+    with (table := _shaped_table(shape)).served(steps[0]):
+        # Each row alone in its chunk, or every sample would carry its neighbours.
+        table.write_in_chunks(steps, 1)
+        return _best_learn_rate(shape.batch, prioritized=shape.prioritized)
+
+
+def _shaped_table(shape: shapes.Shape) -> Table:
+    layout = {name: (name, -1) for name in shape.sizes}
+    return Table(layout, capacity=shape.stored, prioritized=shape.prioritized, delayed=shape.delayed)
+
+
 def _state_steps(count: int) -> list[Step]:
     """Without `next_obs`: an item points at the following step's `obs` instead."""
     return [{field: step[field] for field in ("obs", *_SCALARS)} for step in data.state_steps(count)]
 
 
-def _best_learn_rate(batch_size: int) -> float:
-    return max(_learn_rate(batch_size, workers) for workers in _READER_WORKERS)
+def _best_learn_rate(batch_size: int, *, prioritized: bool = True) -> float:
+    return max(_learn_rate(batch_size, workers, prioritized) for workers in _READER_WORKERS)
 
 
-def _learn_rate(batch_size: int, workers: int) -> float:
+def _learn_rate(batch_size: int, workers: int, prioritized: bool) -> float:
     client = reverb.Client(ADDRESS)
-    batches = read_items(in_flight=2 * batch_size, workers=workers).batch(batch_size).prefetch(2).as_numpy_iterator()
+    batches = (
+        read_items(in_flight=max(2 * batch_size, 8), workers=workers).batch(batch_size).prefetch(2).as_numpy_iterator()
+    )
 
     def learn() -> None:
         keys, priorities = next(batches).info.key, data.new_priorities(batch_size)
         client.mutate_priorities(TABLE, updates=dict(zip(keys.tolist(), priorities.tolist(), strict=True)))
 
-    return meters.call_rate(learn)
+    return meters.call_rate(learn if prioritized else partial(next, batches))
 
 
 WORKLOADS = {
@@ -120,3 +141,5 @@ WORKLOADS = {
 }
 # Reverb has no batched append.
 WORKLOADS["state_append"] = state_add
+for group, run in ((shapes.ADDS, shaped_add), (shapes.LEARNS, shaped_learn)):
+    WORKLOADS |= {name: partial(run, shape) for name, shape in group.items()}

@@ -61,6 +61,8 @@ def addresses(url: str | Sequence[str] | None, token: str | None, ca_file: Any) 
     """One for each shard, from a list or from text with commas."""
     urls = (os.environ.get("REPLAYBANK_URL") or DEFAULT_URL) if url is None else url
     urls = urls.strip(", \n").split(",") if isinstance(urls, str) else urls
+    if not isinstance(urls, Sequence) or not all(isinstance(part, str) for part in urls):
+        raise InvalidRequest(f"{url!r} is not a URL or a list of them: write it like {DEFAULT_URL}")
     found = [Address.parse(part, token, ca_file) for part in urls]
     if not 0 < len(set(found)) == len(found) <= MAX_SHARDS:
         raise InvalidRequest(f"give 1 to {MAX_SHARDS} different URLs, not {', '.join(urls) or 'none'}")

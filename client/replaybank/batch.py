@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
@@ -45,6 +45,9 @@ class Batch:
             raise KeyError(f"{name!r} is not among the fields {', '.join(self._fields)}")
         return self._fields[name]
 
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.data)
+
     def __contains__(self, name: Any) -> bool:
         return name in self.data or name in self._fields
 
@@ -63,7 +66,7 @@ class Batch:
         """Importance weights `(N * P) ** -beta` over the largest in the batch or the buffer, as float32."""
         if self.probabilities is None:
             raise InvalidRequest("these rows were not drawn at random, so they have no weights")
-        if not 0 <= beta < math.inf:
+        if not hasattr(beta, "__float__") or not 0 <= (beta := float(beta)) < math.inf:
             raise InvalidRequest(f"beta must be at least 0, not {beta}")
         if normalize not in ("batch", "buffer"):
             raise InvalidRequest(f"normalize must be 'batch' or 'buffer', not {normalize!r}")

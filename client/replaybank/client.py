@@ -22,6 +22,7 @@ class Client:
     def __init__(self, driver: Driver) -> None:
         self._driver = driver
         self._shards = len(driver.transports)
+        self._versions: dict[str, int] = {}
 
     @property
     def url(self) -> str:
@@ -66,11 +67,16 @@ class Client:
 
     def publish(self, name: str, tree: Any) -> int:
         """Stores policy parameters: nested dicts, lists and tuples of arrays or tensors. Returns their version."""
-        return self._driver.run(parameters.publish(self._shards, name, tree))
+        version = self._driver.run(parameters.publish(self._shards, name, tree, self._versions.get(name, 0)))
+        self._versions[name] = version
+        return version
 
     def fetch(self, name: str, *, newer_than: int | None = None) -> tuple[int, Any] | None:
         """The latest `(version, tree)`, or None if there is nothing newer. It never waits for a version."""
-        return self._driver.run(parameters.fetch(self._shards, name, newer_than))
+        found = self._driver.run(parameters.fetch(self._shards, name, newer_than, self._versions.get(name, 0)))
+        if found:
+            self._versions[name] = found[0]
+        return found
 
     def close(self) -> None:
         """Closes the idle connections."""

@@ -48,7 +48,7 @@ class Driver:
             transport.close()
 
     def note_down(self, shard: int, error: Unavailable) -> None:
-        if self.down.setdefault(shard, error) is error:
+        if shard not in self.down and self.down.setdefault(shard, error) is error:
             logger.warning("going on without shard %d: %s", shard, error)
             arguments = weakref.ref(self), self.transports[shard], shard
             threading.Thread(target=_probe, args=arguments, name="replaybank-probe", daemon=True).start()
@@ -77,6 +77,7 @@ class Running(Generic[Result]):
         self._exchanges: dict[int, Exchange] = {}
         self._outcomes: Outcomes = {}
         self._calls: Mapping[int, Call] = {}
+        self._skipped: tuple[int, ...] = ()  # The shards that were known to be down.
         self._wake_at = 0.0
         self._all_down_since: float | None = None
         self.done = False
@@ -131,11 +132,12 @@ class Running(Generic[Result]):
             self._send(asked)
 
     def _send(self, calls: Mapping[int, Call]) -> None:
-        self._calls, self._outcomes = calls, {}
+        self._calls, self._outcomes, self._skipped = calls, {}, ()
         transports, down = self._driver.transports, self._driver.down
         for shard, call in calls.items():
             if call.optional and len(down) < len(transports) and (error := down.get(shard)):
                 self._outcomes[shard] = error
+                self._skipped += (shard,)
                 continue
             patience, silence = (0.0, _OPTIONAL_SECONDS) if call.optional else (self._patience, None)
             self._exchanges[shard] = exchange = Exchange(transports[shard], call, patience, silence)
@@ -149,8 +151,8 @@ class Running(Generic[Result]):
         """Whether the outcomes may go to the call. With every shard down it is sent again, as to a single server."""
         driver = self._driver
         lost = {shard: outcome for shard, outcome in self._outcomes.items() if isinstance(outcome, Unavailable)}
-        for shard, error in lost.items():
-            driver.note_down(shard, error)
+        for shard in lost.keys() - self._skipped:
+            driver.note_down(shard, lost[shard])
         if len(lost) < len(driver.transports) or not self._calls[0].optional:
             return True
         now = time.monotonic()

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from .protocol.arrays import DTYPES, Array, as_array, cast
+from .protocol.arrays import Array
 from .protocol.errors import InvalidRequest
 from .protocol.stream_keys import CUT, FLAG_BITS, RESET, random_key
 
@@ -29,16 +29,13 @@ class Lanes:
         self._keys = random_key() ^ (np.arange(count, dtype=np.int64) << FLAG_BITS)
         self._next_keys = self._keys.copy()
         self._filler = np.zeros(count, bool)
-
-    def mask(self, value: Any, what: str) -> Array:
-        mask = cast(as_array(value, what), DTYPES["bool"], what)
-        if mask.shape not in ((), self._keys.shape):
-            raise InvalidRequest(f"{what} has shape {mask.shape}: give one flag for each of {len(self._keys)} envs")
-        return np.broadcast_to(mask, self._keys.shape)
+        self._doubtful: Array | None = None
 
     def select(self, rows: Array, skip: Array | None, ends: Array | None) -> Array:
         """The packed rows to store, with their keys. `ends` is given where a filler row follows each episode."""
         rows.view(np.int64)[:, 1] = self._next_keys
+        if self._doubtful is not None and ends is not None:
+            self._filler, self._doubtful = self._doubtful & ~ends, None
         dropped = self._filler if skip is None else self._filler | skip
         if dropped.any():
             rows = rows[~dropped]
@@ -49,9 +46,16 @@ class Lanes:
             self._filler = ends & ~self._filler
         return rows
 
-    def cut(self) -> None:
+    def cut(self, ends: Array | bool) -> None:
+        """After a step that was not added, and may have ended the episodes in `ends`.
+
+        The caller may repeat that step or go on. A row that is a filler in either case is dropped, unless it ends an
+        episode, which fillers never do.
+        """
+        self._doubtful = self._filler | ends | (False if self._doubtful is None else self._doubtful)
         self._next_keys = self._next_keys | CUT
 
     def reset(self, envs: Array) -> None:
         self._next_keys = self._next_keys | envs * RESET
         self._filler = self._filler & ~envs
+        self._doubtful = None if self._doubtful is None else self._doubtful & ~envs

@@ -11,6 +11,7 @@ import numpy as np
 from .calls.rows import BufferCalls, Sender
 from .protocol.chunk import Chunk
 from .protocol.errors import InvalidRequest, ReplayError, Timeout, Unavailable
+from .protocol.limits import format_size
 from .protocol.packer import Packer
 from .retry import Reply
 from .transport import Exchange, Transport
@@ -23,6 +24,12 @@ _LINGER_SECONDS = 0.04
 _POLL_SECONDS = 0.001
 _IDLE_SECONDS = 1.0
 _EXIT_SECONDS = 5.0
+_FRESH_STREAM_BIT = 32
+
+
+def _in_exit_handler() -> bool:
+    """Python has joined its threads by then, so a new one would not be waited for."""
+    return not threading.main_thread().is_alive() and threading.current_thread() is threading.main_thread()
 
 
 def _rows_per_chunk(settings: Reply, rows_at_once: int) -> float:
@@ -54,7 +61,9 @@ class Outbox:
         self._seal_bytes = 0.0  # Where either of the two is reached.
         self.filling = threading.Lock()  # Guards the chunks.
         self._packer: Packer | None = None
-        self._has_blocks = False
+        self._has_blocks = self._has_values = False
+        self._marks: list[int] = []  # The packer's, after the last rows that were taken.
+        self._stream_offset = 0  # Moves the rows that follow a dropped chunk to new streams.
         self._open: list[bytes | memoryview] = []
         self._open_bytes = 0
         self._opened_at = 0.0
@@ -73,13 +82,19 @@ class Outbox:
         """Sets the packer of the rows to come. Call with `filling` held."""
         self._seal()
         self._packer, self._has_blocks = packer, bool(packer.schema.groups)
+        self._has_values, self._marks = any(field.varies for field in packer.schema.fields.values()), packer.marks()
         self._seal_bytes = min(self._chunk_bytes, self._chunk_rows * packer.schema.record.itemsize)
 
     def put(self, rows: bytes | memoryview) -> None:
         """Takes packed rows. Call with `filling` held."""
+        if self._has_values:
+            self._check_values()
         if not self._open:
             self._opened_at = time.monotonic()
-            self._keep_serving()
+            if _in_exit_handler():
+                self.due = 0.0
+            else:
+                self._keep_serving()
         self._open_bytes += len(rows)
         self._open.append(rows)
         if self._open_bytes >= self._seal_bytes or (self._has_blocks and self._blocks_fill_a_chunk()):
@@ -87,7 +102,9 @@ class Outbox:
 
     def nudge(self) -> None:
         """Moves what can move without waiting."""
-        if not self._try_to_send(connect=False):
+        if _in_exit_handler():
+            self.flush(_EXIT_SECONDS)
+        elif not self._try_to_send(connect=False):
             self.due = time.monotonic() + 5 * _POLL_SECONDS
             time.sleep(1e-4)  # The thread has work that only it may do, and needs the GIL for it.
 
@@ -99,6 +116,15 @@ class Outbox:
         with self.filling:
             self._seal()
         self._drain(0, timeout)
+
+    def _check_values(self) -> None:
+        """A step that is too large to send must not take its chunk's other rows with it."""
+        packer, limit = self._packer, self._calls.summary["max_body"]
+        assert packer is not None
+        if (size := packer.block_bytes) + self._open_bytes > limit * 0.95:
+            packer.return_to(self._marks)
+            raise InvalidRequest(f"a step of {format_size(size)} is too large for the server's --max-body")
+        self._marks = packer.marks()
 
     def _blocks_fill_a_chunk(self) -> bool:
         return self._packer is not None and self._open_bytes + self._packer.block_bytes >= self._chunk_bytes
@@ -114,6 +140,7 @@ class Outbox:
             self.blocked |= self._sealed_bytes >= BACKLOG_BYTES
             self._sealed.append(chunk)
             self._packer.clear()
+            self._marks = self._packer.marks()
 
     def _weight(self, chunk: Chunk) -> int:
         """Its share of the backlog, which two chunks fill where the server paces its writers."""
@@ -122,14 +149,20 @@ class Outbox:
     def _drain(self, keep_bytes: int, timeout: float) -> None:
         deadline = time.monotonic() + timeout
         with self.filling:
-            self._refusal = None
-            self._keep_serving()
+            refusal, self._refusal = self._refusal, None
+            if self._sealed and not _in_exit_handler():
+                self._keep_serving()
+        if isinstance(refusal, InvalidRequest):
+            raise refusal
         try:
             while self._sealed_bytes > keep_bytes:
                 with self._sending:
                     self._advance(min(_LINGER_SECONDS, timeout), connect=True)
                 if self._sealed_bytes > keep_bytes and time.monotonic() >= deadline:
                     raise Timeout(f"the server did not take them within {timeout:g} s")
+        except InvalidRequest:
+            self._refusal = None
+            raise
         except ReplayError as error:
             raise type(error)(self._describe_unsent(error), error.status) from None
         self.blocked = False
@@ -158,17 +191,25 @@ class Outbox:
             try:
                 reply = exchange.poll(timeout, connect=connect)
             except ReplayError as error:
+                if isinstance(error, InvalidRequest):  # Asking again cannot help, and would hold up all later rows.
+                    refused = f"the server refused {len(self._sealed[0])} rows for buffer '{self._calls.name}'"
+                    error = InvalidRequest(f"{refused}, which are dropped: {error}")
+                    self._stream_offset += 1 << _FRESH_STREAM_BIT
+                    self._finish_chunk()
                 if not isinstance(error, Unavailable):
                     self._refusal, self.blocked = error, True
-                raise
+                raise error from None
             if reply is None:
                 return
             self._calls.note_appended(reply)
             self._acknowledged_at, timeout = time.monotonic(), 0.0
-            with self.filling:
-                self._sealed_bytes -= self._weight(self._sealed[0])
-                self._exchange = None
-                self._sealed.popleft()
+            self._finish_chunk()
+
+    def _finish_chunk(self) -> None:
+        with self.filling:
+            self._sealed_bytes -= self._weight(self._sealed[0])
+            self._exchange = None
+            self._sealed.popleft()
 
     def _begin(self) -> Exchange | None:
         with self.filling:
@@ -178,7 +219,11 @@ class Outbox:
             if not self._sealed:
                 self.due = (self._opened_at if self._open else now) + _LINGER_SECONDS
                 return None
-        self._exchange = Exchange(self._transport, self._calls.append_call(self._sealed[0], self._sender, None))
+        chunk = self._sealed[0]
+        if self._stream_offset:
+            chunk = Chunk(chunk.schema, chunk.rows.copy(), chunk.sheets)
+            chunk.streams[:] ^= self._stream_offset
+        self._exchange = Exchange(self._transport, self._calls.append_call(chunk, self._sender, None))
         return self._exchange
 
     def _keep_serving(self) -> None:
@@ -196,7 +241,7 @@ class Outbox:
             now, exiting = time.monotonic(), not threading.main_thread().is_alive()
             wanted_at = max(wanted_at, self._acknowledged_at) if exiting else now
             with self.filling:
-                if self._open or self._sealed:
+                if self._open or self._sealed or self._refusal:
                     busy_at = now
                     reason = self._refusal or ("the program has ended" if now > wanted_at + _EXIT_SECONDS else None)
                     if reason:
@@ -205,4 +250,4 @@ class Outbox:
                 elif exiting or now > busy_at + _IDLE_SECONDS:
                     self._thread = None
                     return
-        logger.warning("%s", self._describe_unsent(reason))
+        logger.warning("%s", reason if isinstance(reason, InvalidRequest) else self._describe_unsent(reason))

@@ -11,12 +11,12 @@ from typing import Any, Self
 import numpy as np
 
 from .batch import Batch
-from .calls.rows import BufferCalls, PriorityUpdate
+from .calls.rows import BufferCalls, PriorityUpdate, Sender
 from .calls.sampling import Reader, Sampler
 from .driver import GOODBYE_SECONDS, Driver, Running
 from .forks import restart_in_children
 from .protocol.arrays import Array
-from .protocol.errors import ReplayError
+from .protocol.errors import InvalidRequest, ReplayError, Timeout
 from .retry import Call, Reply
 
 logger = logging.getLogger("replaybank")
@@ -75,10 +75,16 @@ class _Ahead:
         self._outcome = queue.SimpleQueue()
         jobs.put(self)
 
-    def batch(self) -> Batch:
+    def batch(self) -> Batch | None:
+        """None if it has not come within a moment."""
         if self._outcome is None:
-            return self._make(self._running.finish())
-        outcome = self._outcome.get()
+            if not self._running.done:
+                self._running.advance(_POLL_SECONDS)
+            return self._make(self._running.finish()) if self._running.done else None
+        try:
+            outcome = self._outcome.get(timeout=_POLL_SECONDS)
+        except queue.Empty:
+            return None
         if isinstance(outcome, Exception):
             raise outcome
         return outcome
@@ -118,26 +124,43 @@ class _Pipeline:
         self._start_afresh()
         restart_in_children(self)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """For a pickled batch, whose updates are then sent one by one."""
+        return _Pipeline, (self._driver, self._calls, Sampler(self._calls), self.call, 0), {"_closed": True}
+
     def _start_afresh(self) -> None:
         self._in_flight: deque[_Ahead] = deque()
         self._updates: deque[PriorityUpdate] = deque()
+        self._unanswered: deque[PriorityUpdate] = deque()  # Numbered, so that sending them again does no harm.
+        self._sender = Sender()
         self._lock = threading.RLock()
         self._jobs: queue.SimpleQueue[_Ahead | None] | None = None
 
     def next(self) -> Batch:
         with self._lock:
-            if self._closed:
-                raise StopIteration
-            try:
-                self._request(max(self._prefetch, 1))
-                batch = self._in_flight[0].batch()
-                self._in_flight.popleft()
-                if self._jobs is None and self._prefetch and batch.nbytes >= _THREAD_BYTES:
-                    self._start_receivers()
-                self._request(self._prefetch)
-            except BaseException:
-                self._recall()
-                raise
+            asked_earlier = bool(self._in_flight)
+            while not self._closed:
+                try:
+                    if (batch := self._advance()) is not None:
+                        return batch
+                except BaseException as error:
+                    if isinstance(error, InvalidRequest) and self._in_flight:
+                        self._in_flight[0].update = None  # It may be what was refused.
+                    self._recall()
+                    # The timeout of a request that was sent ahead ran during the learner's own step.
+                    if not (asked_earlier and isinstance(error, Timeout)):
+                        raise
+                    asked_earlier = False
+        raise StopIteration
+
+    def _advance(self) -> Batch | None:
+        self._request(max(self._prefetch, 1))
+        batch = self._in_flight[0].batch()
+        if batch is not None:
+            self._in_flight.popleft()
+            if self._jobs is None and self._prefetch and batch.nbytes >= _THREAD_BYTES:
+                self._start_receivers()
+            self._request(self._prefetch)
         return batch
 
     def change(self, **options: Any) -> None:
@@ -146,15 +169,19 @@ class _Pipeline:
             self.call = Call("POST", self.call.path, self.call.message | options, self.call.wait)
 
     def close(self, patience: float | None = None) -> None:
+        """If it raises, it may be called again."""
+        self._closed = True  # Before the lock, which a thread that waits for a batch holds until it sees this.
         with self._lock:
-            was_open, self._closed = not self._closed, True
             self._recall()
             if self._jobs:
                 self._jobs.put(None)
-            if update := self._take_updates():
+            while update := self._take_updates():
+                self._unanswered.appendleft(update)
                 self._driver.run(self._calls.send_priorities(update), patience)
-            if was_open and isinstance(self._source, Reader):
+                self._unanswered.popleft()
+            if isinstance(self._source, Reader):
                 self._driver.run(self._source.close(), patience)
+                self._source = Sampler(self._calls)
 
     def close_quietly(self) -> None:
         try:
@@ -189,10 +216,14 @@ class _Pipeline:
             ahead = self._in_flight.pop()
             ahead.abandon()
             if ahead.update:
-                self._updates.appendleft(ahead.update)
+                self._unanswered.appendleft(ahead.update)
 
     def _take_updates(self) -> PriorityUpdate | None:
-        updates = [self._updates.popleft() for _ in range(len(self._updates))]
-        if len(updates) < 2:
-            return updates[0] if updates else None
-        return {part: np.concatenate([update[part] for update in updates]) for part in ("ids", "priorities")}
+        if self._unanswered or not self._updates:
+            return self._unanswered.popleft() if self._unanswered else None
+        update, *more = [self._updates.popleft() for _ in range(len(self._updates))]
+        if more:
+            update = {part: np.concatenate([update[part], *(later[part] for later in more)]) for part in update}
+        self._sender.sequence += 1
+        update["order"] = self._sender.id, self._sender.sequence
+        return update

@@ -2,6 +2,7 @@
 
 import struct
 import time
+from contextlib import suppress
 from typing import Any, Self
 
 from .calls.rows import BufferCalls, spread_priorities
@@ -9,7 +10,7 @@ from .calls.steps import checked_count
 from .forks import restart_in_children
 from .lanes import Lanes, checked_autoreset
 from .outbox import Outbox
-from .protocol.arrays import checked_priorities
+from .protocol.arrays import as_array, checked_mask, checked_priorities
 from .protocol.chunk import NO_PRIORITY, Chunk
 from .protocol.errors import InvalidRequest, ReplayError
 from .protocol.limits import MAX_PRIORITY, format_size
@@ -17,6 +18,7 @@ from .protocol.packer import Packer
 from .protocol.roles import episode_ends
 from .protocol.schema import Schema
 from .protocol.stream_keys import CUT, RESET, random_key
+from .protocol.tree import flatten
 from .retry import checked_timeout
 from .transport import Transport
 
@@ -66,7 +68,7 @@ class Writer:
                 self._put(packer, step, priority, skip)
                 self._packer = packer  # Only now, so that a first step that is refused does not fix the schema.
         except BaseException:
-            self._cut()
+            self.cut(step)
             raise
         if time.monotonic() >= outbox.due:
             outbox.nudge()
@@ -74,6 +76,10 @@ class Writer:
     def reset(self) -> None:
         """Says that the environment was reset by hand, so that an unfinished episode is not joined to the next."""
         self._next_key |= RESET
+
+    def cut(self, step: Any = None) -> None:
+        """Says that a step is missing here. `step` is what is known of it."""
+        self._next_key |= CUT
 
     def flush(self, timeout: float | None = None) -> None:
         """Returns once every step added so far is stored. If it raises, the unsent steps are kept."""
@@ -97,8 +103,8 @@ class Writer:
             error.add_note(str(unsent))
 
     def _put(self, packer: Packer, step: Any, priority: Any, skip: Any) -> None:
-        if skip:
-            return self._cut()
+        if skip is not None and skip is not False and checked_mask(skip, "skip", 1)[0]:
+            return self.cut()
         if priority is None:
             priority = NO_PRIORITY
         else:
@@ -108,19 +114,16 @@ class Writer:
         self._outbox.put(packer.pack_step(step, _pack_prefix(priority, self._next_key)))
         self._next_key = self._key
 
-    def _cut(self) -> None:
-        self._next_key |= CUT
-
     def _propose_schema(self, step: Any) -> Schema:
         return self._calls.schema_for(step, batched=False)
 
     def _adopt_schema(self, step: Any) -> Packer:
         self._packer, self._known_schema = None, self._calls.schema
         schema = self._propose_schema(step)
-        if schema.raw_bytes > (max_body := self._calls.summary["max_body"]) * 0.7:
+        self._calls.roles.check(schema)
+        if (size := schema.raw_bytes * self._num_envs) > (max_body := self._calls.summary["max_body"]) * 0.7:
             raise InvalidRequest(
-                f"a step of {format_size(schema.raw_bytes)} is too large for the server's "
-                f"--max-body of {format_size(max_body)}"
+                f"a step of {format_size(size)} is too large for the server's --max-body of {format_size(max_body)}"
             )
         packer = Packer(schema)
         self._outbox.use(packer)
@@ -144,21 +147,26 @@ class VectorWriter(Writer):
 
     def reset(self, envs: Any = True) -> None:
         """As `Writer.reset`, for all environments or for those in the mask `envs`."""
-        self._lanes.reset(self._lanes.mask(envs, "envs"))
+        self._lanes.reset(checked_mask(envs, "envs", self._num_envs))
 
     def _put(self, packer: Packer, step: Any, priority: Any, skip: Any) -> None:
         chunk = Chunk(packer.schema, packer.pack_rows(step, self._num_envs))
         if priority is not None:
             self._calls.require_priorities()
             chunk.priorities[:] = spread_priorities(priority, self._num_envs)
-        skipped = None if skip is None else self._lanes.mask(skip, "skip")
+        skipped = None if skip is None else checked_mask(skip, "skip", self._num_envs)
         ends = episode_ends([chunk.column(name) for name in self._flags]) if self._flags else None
         rows = self._lanes.select(chunk.rows, skipped, ends)
         if len(rows):
             self._outbox.put(rows.reshape(-1).data)
 
-    def _cut(self) -> None:
-        self._lanes.cut()
+    def cut(self, step: Any = None) -> None:
+        ends: Any = True
+        with suppress(ValueError, TypeError):
+            leaves, names = flatten(step), map(self._calls.roles.name, ("terminated", "truncated"))
+            flags = [as_array(leaves[name][1], name) for name in names if name in leaves]
+            ends = checked_mask(episode_ends(flags), "flags", self._num_envs) if flags else True
+        self._lanes.cut(ends)
 
     def _propose_schema(self, step: Any) -> Schema:
         schema = self._calls.schema_for(step, batched=True)

@@ -15,6 +15,7 @@ from .core.description import describe
 from .core.quota import Quota
 from .core.reading import Reply
 from .core.settings import Settings
+from .core.update_order import UpdateOrder
 from .history import History
 from .persistence.appends import append_record
 from .persistence.journal import Journal
@@ -29,6 +30,7 @@ class Hosted:
         self.journal = journal
         self.waiters = Waiters(quota.holder)
         self.history = History(buffer)
+        self._update_order = UpdateOrder()
         self.tickets = 0  # Writers that were dealt to shards.
 
     def resume(self, settings: Settings, schema: Schema | None) -> None:
@@ -83,7 +85,10 @@ class Hosted:
         report = self.buffer.report(wanted, max_priority)
         return {"report": report} | (self._draw(wanted, count) if count and report["mass"] else {})
 
-    def update_priorities(self, ids: Array, priorities: Array) -> Reply:
+    def update_priorities(self, ids: Array, priorities: Array, order: tuple[int, int] | None = None) -> Reply:
+        if order:
+            current = self._update_order.current(*order, ids)
+            ids, priorities = ids[current], priorities[current]
         reply = self.buffer.update_priorities(ids, priorities)
         self.waiters.wake()
         return reply

@@ -3,6 +3,7 @@
 A tree travels as msgpack's own maps and lists. What those cannot say is a map with the key "$".
 """
 
+import enum
 import importlib.util
 import secrets
 from collections.abc import Mapping
@@ -18,20 +19,21 @@ from ..retry import Call, Reply
 from .steps import Steps, ask_one, ask_those_up, checked_count
 
 
-def publish(shards: int, name: str, tree: Any) -> Steps[int]:
+def publish(shards: int, name: str, tree: Any, floor: int = 0) -> Steps[int]:
+    """`floor` is the highest version that this client has seen. The shards that know it may all be down."""
     path, message = _path(name), {"tree": _packed(tree, ()), "nonce": secrets.token_hex(8)}
     if shards > 1:  # A shard that was down has missed versions, and must not give out an old number.
-        message["version"] = max((yield from _versions(shards, path)).values()) + 1
+        message["version"] = max(floor, *(yield from _versions(shards, path)).values()) + 1
     replies = yield from ask_those_up(shards, Call("PUT", path, message))
     return max(reply["version"] for reply in replies.values())
 
 
-def fetch(shards: int, name: str, newer_than: int | None) -> Steps[tuple[int, Any] | None]:
+def fetch(shards: int, name: str, newer_than: int | None, floor: int = 0) -> Steps[tuple[int, Any] | None]:
     path, known, shard = _path(name), 0 if newer_than is None else checked_count(newer_than, "newer_than", -1), 0
     if shards > 1:
         versions = yield from _versions(shards, path)
         newest = max(versions.values())
-        if newest <= known:
+        if newest <= known or newest < floor:
             return None
         shard = secrets.choice([shard for shard, version in versions.items() if version == newest])
     reply = yield from ask_one(shard, Call("GET", path, {"newer_than": known}))
@@ -52,9 +54,9 @@ def _packed(node: Any, path: tuple[Any, ...]) -> Any:
         raise InvalidRequest(f"the parameters are nested deeper than the limit of {MAX_NESTING}")
     if isinstance(node, Mapping):
         items = {key: _packed(value, (*path, key)) for key, value in node.items()}
-        if all(isinstance(key, str) and key != "$" for key in items):
+        if all(type(key) is str and key != "$" for key in items):
             return items
-        return {"$": "dict", "items": [[_packed(key, path), value] for key, value in items.items()]}
+        return {"$": "dict", "items": [[_packed(_plain_key(key), path), value] for key, value in items.items()]}
     if isinstance(node, list | tuple):
         values = [_packed(value, (*path, index)) for index, value in enumerate(node)]
         return values if isinstance(node, list) else {"$": "tuple", "items": values}
@@ -67,6 +69,12 @@ def _packed(node: Any, path: tuple[Any, ...]) -> Any:
     array = as_array(node, f"parameter '{'.'.join(map(str, path))}'")
     array = array.astype(array.dtype.name, copy=False)
     return {"$": "torch", "array": array} if hasattr(node, "detach") else array
+
+
+def _plain_key(key: Any) -> Any:
+    if isinstance(key, tuple):
+        return tuple(map(_plain_key, key))
+    return key.item() if isinstance(key, np.generic) else key.value if isinstance(key, enum.Enum) else key
 
 
 def _unpacked(node: Any) -> Any:

@@ -11,7 +11,7 @@ import numpy as np
 from ..forks import restart_in_children
 from ..protocol.arrays import Array, as_array, checked_ids, checked_positions, checked_priorities
 from ..protocol.chunk import Chunk
-from ..protocol.errors import InvalidRequest
+from ..protocol.errors import Conflict, InvalidRequest
 from ..protocol.limits import checked_name
 from ..protocol.packer import Packer
 from ..protocol.roles import Roles
@@ -22,7 +22,7 @@ from ..retry import Call, Reply, checked_timeout
 from .shards import merge_infos, route
 from .steps import Steps, ask, ask_each, ask_one, ask_those_up
 
-PriorityUpdate = dict[str, Array]
+PriorityUpdate = dict[str, Any]
 
 
 class Updated(NamedTuple):
@@ -90,7 +90,7 @@ class BufferCalls:
         return self.summary
 
     def info(self, fields: Iterable[str]) -> Steps[Reply]:
-        call = Call("GET", self.path, {"fields": [fields] if isinstance(fields, str) else list(fields)})
+        call = Call("GET", self.path, {"fields": [fields] if isinstance(fields, str) else list(fields or ())})
         return merge_infos((yield from ask_those_up(self.shards, call)), self.shards)
 
     def clear(self) -> Steps[None]:
@@ -114,22 +114,33 @@ class BufferCalls:
     def append(
         self, rows: Any, priorities: Any, stream: str | None, timeout: float | None, down: Container[int] = ()
     ) -> Steps[Array]:
+        def attempt(*, exact: bool) -> Steps[Array]:
+            chunk = self._pack(rows, priorities)
+            return self.append_chunk(chunk, self._place(chunk, stream, down), timeout, exact=exact)
+
         try:
-            chunk = self._pack(rows, priorities)
-        except InvalidRequest:
+            return (yield from attempt(exact=self.schema is not None and self.shards == 1))
+        except (InvalidRequest, Conflict) as error:
+            known = self.schema, self.kind
             yield from self.refresh()  # The buffer may have been made or replaced since we last looked.
-            chunk = self._pack(rows, priorities)
+            if isinstance(error, InvalidRequest) and known == (self.schema, self.kind):
+                raise
+        return (yield from attempt(exact=False))
+
+    def _place(self, chunk: Chunk, stream: str | None, down: Container[int]) -> int:
         if stream is None:
             turns = [(self._turn + step) % self.shards for step in range(1, self.shards + 1)]
             shard = self._turn = next((turn for turn in turns if turn not in down), turns[0])
         else:
             chunk.streams[:] = key = named_key(stream)
             shard = (key >> FLAG_BITS) % self.shards
-        return (yield from self.append_chunk(chunk, shard, timeout))
+        return shard
 
-    def append_chunk(self, chunk: Chunk, shard: int, timeout: float | None) -> Steps[Array]:
+    def append_chunk(self, chunk: Chunk, shard: int, timeout: float | None, *, exact: bool = False) -> Steps[Array]:
         sender = _senders.take()
-        reply = yield from ask_one(shard, self.append_call(chunk, sender, timeout))
+        call = self.append_call(chunk, sender, timeout)
+        call.message["exact"] = exact
+        reply = yield from ask_one(shard, call)
         _senders.idle.append(sender)  # Not after an error: the request could still be on its way.
         self.note_appended(reply)
         return np.arange(reply["first_id"], reply["first_id"] + reply["count"], dtype=np.int64)
@@ -154,7 +165,7 @@ class BufferCalls:
         if self.shards == 1:
             return {0: update}
         shares = route(update["ids"], self.shards).items()
-        return {shard: {key: values[chosen] for key, values in update.items()} for shard, chosen in shares}
+        return {shard: update | {key: update[key][chosen] for key in ("ids", "priorities")} for shard, chosen in shares}
 
     def send_priorities(self, update: PriorityUpdate) -> Steps[Updated]:
         """Priorities for a shard that is down are dropped and count as stale: a learner must be able to go on."""

@@ -21,7 +21,9 @@ _REPORT_SECONDS = 0.5  # Older reports of the shards' masses are renewed before 
 def sample_call(calls: BufferCalls, batch_size: int, timeout: float | None, **options: Any) -> Call:
     """`options` are n_step, gamma and min_version."""
     message = {"batch_size": checked_count(batch_size, "batch_size")}
-    message |= {name: value for name, value in options.items() if value is not None and (name, value) != ("n_step", 1)}
+    if checked_count(options["n_step"], "n_step") == 1:
+        del options["n_step"]
+    message |= {name: value for name, value in options.items() if value is not None}
     return Call("POST", f"{calls.path}/sample", message, checked_timeout(timeout))
 
 

@@ -1,5 +1,6 @@
 """One buffer's settings, ids and info over several servers."""
 
+import numbers
 from collections.abc import Iterable
 from typing import Any
 
@@ -19,6 +20,8 @@ def split_settings(message: dict[str, Any], shards: int) -> list[dict[str, Any]]
         return [message]
     totals = {key: message[key] for key in ("capacity", "max_bytes") if message.get(key) is not None}
     totals = {key: parse_size(total) if isinstance(total, str) else total for key, total in totals.items()}
+    if not all(isinstance(total, numbers.Real) for total in totals.values()) or totals.get("capacity", 0) < shards:
+        raise InvalidRequest(f"{shards} shards need a capacity of at least {shards}, and max_bytes as a size")
     if (message.get("min_size") or 0) > totals["capacity"]:
         raise InvalidRequest(f"min_size {message['min_size']} is above the capacity {totals['capacity']}")
     return [

@@ -1,8 +1,9 @@
 """What a call yields to its driver, and the checks that calls share."""
 
-import numbers
 from collections.abc import Generator, Mapping
 from typing import Any, TypeVar
+
+import numpy as np
 
 from ..protocol.errors import InvalidRequest, ReplayError, Unavailable
 from ..retry import Call, Reply
@@ -38,6 +39,6 @@ def ask_those_up(shards: int, call: Call) -> Steps[dict[int, Reply]]:
 
 
 def checked_count(value: Any, what: str, least: int = 1) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or value < least:
+    if (type(value) is not int and not isinstance(value, np.integer)) or value < least:
         raise InvalidRequest(f"{what} must be an integer of at least {least}, not {value!r}")
     return int(value)

@@ -1,6 +1,7 @@
 """Recording Gymnasium environments."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import gymnasium as gym
@@ -12,6 +13,7 @@ from ..lanes import checked_autoreset
 from ..protocol.arrays import as_array, cast
 from ..protocol.errors import InvalidRequest
 from ..protocol.field import Field
+from ..writer import Writer
 
 Env = gym.Env[Any, Any]
 VectorEnv = gym.vector.VectorEnv[Any, Any, Any]
@@ -53,12 +55,13 @@ class _RecordSingle(gym.Wrapper[Any, Any, Any, Any]):
 
     def step(self, action: Any) -> Any:
         taken = _copy(self.action_space, action)
-        obs, reward, terminated, truncated, info = result = self.env.step(action)
-        previous, self._obs = self._obs, _copy(self.observation_space, obs)
-        filler, self._filler_next = self._filler_next, self._autoresets and (terminated or truncated)
-        if not filler:
-            chosen = {key: _required(info.get(key, default), key) for key, default in self._defaults.items()}
-            self.writer.add(_step(previous, taken, reward, self._obs, terminated, truncated, chosen))
+        with _cut_on_error(self.writer):
+            obs, reward, terminated, truncated, info = result = self.env.step(action)
+            filler, self._filler_next = self._filler_next, self._autoresets and (terminated or truncated)
+            previous, self._obs = self._obs, _copy(self.observation_space, obs)
+            if not filler:
+                chosen = _chosen(self._defaults, lambda path, default: _look_up(info, path, default))
+                self.writer.add(_step(previous, taken, reward, self._obs, terminated, truncated, chosen))
         return result
 
     def close(self) -> None:
@@ -78,7 +81,7 @@ class _RecordVector(gym.vector.VectorWrapper):
         self._defaults = defaults
         self._obs: Any = None
         self._ended = np.zeros(env.num_envs, bool)
-        self._chosen: dict[str, Any] = {}
+        self._columns: dict[tuple[str, ...], list[Any]] = {}
 
     def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> Any:
         envs = np.array((options or {}).get("reset_mask", True))  # Gymnasium pops it.
@@ -88,20 +91,34 @@ class _RecordVector(gym.vector.VectorWrapper):
         return obs, info
 
     def step(self, actions: Any) -> Any:
-        space = self.single_observation_space
         taken = _copy(self.single_action_space, actions)
-        obs, rewards, terminated, truncated, info = result = self.env.step(actions)
+        with _cut_on_error(self.writer):
+            result = self.env.step(actions)
+            self._record(taken, *result)
+        return result
+
+    def _record(self, taken: Any, obs: Any, rewards: Any, terminated: Any, truncated: Any, info: Any) -> None:
+        space, ended = self.single_observation_space, np.logical_or(terminated, truncated)
+        filler, self._ended = self._ended & (self._mode == "next_step"), ended
         previous, self._obs = self._obs, _copy(space, obs)
-        following, ended = self._obs, np.logical_or(terminated, truncated)
-        was_reset = ended & (self._mode == "same_step")
+        following, was_reset = self._obs, ended & (self._mode == "same_step")
         if was_reset.any():
             following = _copy(space, obs)
             for env in np.flatnonzero(was_reset):
                 _assign(space, following, env, info["final_obs"][env])
-        filler, self._ended = self._ended & (self._mode == "next_step"), ended
-        self._chosen = {key: self._info_column(info, key, was_reset, filler) for key in self._defaults}
-        self.writer.add(_step(previous, taken, rewards, following, terminated, truncated, self._chosen))
-        return result
+
+        def column(path: tuple[str, ...], default: Any) -> Any:
+            # A filler's value is never stored, but must have the right shape.
+            self._columns[path] = [
+                self._columns[path][env]
+                if filler[env] and path in self._columns
+                else _look_up(info.get("final_info", {}) if was_reset[env] else info, path, default, env)
+                for env in range(self.num_envs)
+            ]
+            return self._columns[path]
+
+        chosen = _chosen(self._defaults, column)
+        self.writer.add(_step(previous, taken, rewards, following, terminated, truncated, chosen))
 
     def close(self, **options: Any) -> None:
         try:
@@ -109,18 +126,14 @@ class _RecordVector(gym.vector.VectorWrapper):
         finally:
             self.env.close(**options)
 
-    def _info_column(self, info: dict[str, Any], key: str, was_reset: Any, filler: Any) -> Any:
-        if key in info and np.all(info.get(f"_{key}", True)) and not was_reset.any() and info[key].dtype != object:
-            return info[key]
 
-        def value(env: int) -> Any:
-            if filler[env]:
-                return self._chosen[key][env]  # Never stored, but it has the right shape.
-            source = info.get("final_info", {}) if was_reset[env] else info
-            present = key in source and (f"_{key}" not in source or source[f"_{key}"][env])
-            return source[key][env] if present else _required(self._defaults[key], key)
-
-        return np.array([value(env) for env in range(self.num_envs)])
+@contextmanager
+def _cut_on_error(writer: Writer) -> Iterator[None]:
+    try:
+        yield
+    except BaseException:
+        writer.cut()
+        raise
 
 
 def _step(*values: Any) -> dict[str, Any]:
@@ -128,10 +141,26 @@ def _step(*values: Any) -> dict[str, Any]:
     return {name: value for name, value in zip(names, values, strict=False) if name != "info" or value}
 
 
-def _required(value: Any, key: str) -> Any:
-    if value is None:
-        raise InvalidRequest(f"this step's info has no '{key}': give a default, as in info_keys={{'{key}': 0.0}}")
-    return value
+def _chosen(defaults: Mapping[str, Any], value: Callable[[Any, Any], Any], path: tuple[str, ...] = ()) -> Any:
+    return {
+        key: _chosen(default, value, (*path, key)) if isinstance(default, Mapping) else value((*path, key), default)
+        for key, default in defaults.items()
+    }
+
+
+def _look_up(info: Any, path: tuple[str, ...], default: Any, env: int | None = None) -> Any:
+    """A vector environment's info has arrays for values, and beside each key a mask of who has it."""
+    for key in path:
+        if key not in info or (env is not None and f"_{key}" in info and not info[f"_{key}"][env]):
+            if default is None:
+                raise InvalidRequest(
+                    f"this step's info has no '{key}': give a default, as in info_keys={{'{key}': 0.0}}"
+                )
+            return default
+        info = info[key]
+    if env is not None and isinstance(info, Mapping):
+        raise InvalidRequest(f"info '{key}' is a dict: name its keys, as in info_keys={{'{key}': {{'part': 0.0}}}}")
+    return info if env is None else info[env]
 
 
 def _fields_of(space: Space) -> Any:

@@ -82,6 +82,14 @@ def checked_positions(value: Any) -> Array:
     return cast(positions, DTYPES["int64"], "a position").ravel()
 
 
+def checked_mask(value: Any, what: str, count: int) -> Array:
+    """One flag for each of `count` environments, from as many or from one for all."""
+    mask = cast(as_array(value, what), DTYPES["bool"], what)
+    if mask.shape not in ((), (count,)):
+        raise InvalidRequest(f"{what} has shape {mask.shape}: give one flag, or one for each of {count} environments")
+    return mask if mask.ndim else np.full(count, mask)
+
+
 def checked_priorities(value: Any, count: int) -> Array:
     """A new float64 array of `count` valid priorities. A column of shape (count, 1) is accepted."""
     array = as_array(value, "priorities")

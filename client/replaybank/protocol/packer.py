@@ -81,6 +81,14 @@ class Packer:
         for builder in self._builders:
             builder.clear()
 
+    def marks(self) -> list[int]:
+        return [len(builder) for builder in self._builders]
+
+    def return_to(self, marks: list[int]) -> None:
+        """Forgets the blocks since `marks`."""
+        for builder, count in zip(self._builders, marks, strict=True):
+            builder.keep(count)
+
     def pack_chunk(self, tree: Any) -> Chunk:
         try:
             return self.chunk(self.pack_rows(tree))

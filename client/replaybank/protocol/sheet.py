@@ -71,6 +71,9 @@ class SheetBuilder:
         self._previous: dict[bytes, Block] = {}
         self.nbytes = 0
 
+    def __len__(self) -> int:
+        return len(self._blocks)
+
     def add_frames(self, frames: memoryview, first_place: int, places: int) -> list[int]:
         """`frames` cycle through `places` positions of a row. Those at one position look alike, and share a coder."""
         numbers, size, found = self._numbers, self._frame_bytes, []
@@ -99,6 +102,12 @@ class SheetBuilder:
         table = [_pack_entry(digest, len(data), numbers[key.digest] if key else 0) for digest, data, key in blocks]
         data = b"".join([block.data for block in blocks])
         return Sheet(np.frombuffer(b"".join(table), ENTRY), np.frombuffer(data, np.uint8))
+
+    def keep(self, count: int) -> None:
+        while len(self._blocks) > count:
+            block = self._blocks.pop()
+            self._numbers.pop(block.digest, None)
+            self.nbytes -= len(block.data) + ENTRY.itemsize
 
     def clear(self) -> None:
         # The next sheet's first stacks overlap this one's last, whose frames need not be compressed again.

@@ -93,11 +93,13 @@ class Append(Waiting):
     writer: Int64 = Field(0, description="A random number, with `sequence`: a repeated append stores nothing twice.")
     sequence: Int64 = Field(0, description="Rises with each of the writer's appends.")
     packed: SkipJsonSchema[dict[str, Any] | None] = None
+    exact: SkipJsonSchema[bool] = False  # The packed schema was learned from the server, and must still be its.
 
 
 class PriorityUpdate(Message):
     ids: Integers
     priorities: Numbers
+    order: SkipJsonSchema[tuple[Int64, Int64] | None] = None  # A learner's id, and this update's number.
 
 
 class Overwrite(Message):

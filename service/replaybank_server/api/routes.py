@@ -8,7 +8,7 @@ from pydantic import BaseModel
 
 from replaybank.protocol.arrays import Array, checked_ids, checked_positions, checked_priorities
 from replaybank.protocol.chunk import Chunk
-from replaybank.protocol.errors import InvalidRequest
+from replaybank.protocol.errors import Conflict, InvalidRequest
 from replaybank.protocol.limits import checked_name
 from replaybank.protocol.schema import Schema
 from replaybank.protocol.write_back import pack_write_back
@@ -114,6 +114,8 @@ async def append(context: Context, request: messages.Append) -> Reply:
         await _inspected(context, request.packed) if request.packed else plain_append(context.hosted.buffer, request)
     )
     hosted = context.hosted
+    if request.exact and (hosted.buffer.schema is None or hosted.buffer.schema.encoded != chunk.schema.encoded):
+        raise Conflict(f"buffer '{context.name}' has another schema now")
     reply = await hosted.append(chunk, request.writer, request.sequence, context.caller(request))
     if context.codec is PACKED and hosted.buffer.schema:
         reply["schema"] = hosted.buffer.schema.encoded
@@ -226,9 +228,9 @@ def _checked_ids(ids: Any) -> Array:
     return checked_ids(plain_array(ids, "ids")).ravel()
 
 
-def _checked_update(update: messages.PriorityUpdate) -> tuple[Array, Array]:
+def _checked_update(update: messages.PriorityUpdate) -> tuple[Array, Array, tuple[int, int] | None]:
     ids = _checked_ids(update.ids)
-    return ids, checked_priorities(plain_array(update.priorities, "priorities"), len(ids))
+    return ids, checked_priorities(plain_array(update.priorities, "priorities"), len(ids)), update.order
 
 
 async def _inspected(context: Context, message: dict[str, Any]) -> Chunk:
