@@ -52,6 +52,10 @@ def random_rows(rng, count):
 SCHEMA = Schema.infer(random_rows(np.random.default_rng(0), 5), batched=True, reward="reward")
 
 
+def chunk_of(rows):
+    return Packer(Schema.infer(rows, batched=True, reward="reward")).pack_chunk(rows)
+
+
 def create(bank, settings):
     return bank.create("a", Settings(**settings), None, "resume", None)
 

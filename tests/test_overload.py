@@ -7,10 +7,10 @@ import pytest
 
 import replaybank as rb
 from checks import numbered
-from replaybank_server.api.traffic import Traffic, Turnstile
+from replaybank_server.api.traffic import Allowance, Turnstile
 from replaybank_server.core import receipts, streams
 from replaybank_server.core.queue import Plan, Queue
-from servers import waiting
+from servers import eventually, waiting
 
 
 @pytest.fixture
@@ -150,12 +150,23 @@ def test_appends_pass_in_order_a_few_at_a_time():
 
 def test_large_bodies_wait_for_room():
     async def main():
-        traffic = Traffic(10)
-        await traffic.reserve_body(6)
-        second = asyncio.create_task(traffic.reserve_body(6))
+        allowance = Allowance(10)
+        await allowance.reserve(6)
+        second = asyncio.create_task(allowance.reserve(6))
         await asyncio.sleep(0.01)
         assert not second.done()
-        traffic.release_body(6)
+        allowance.release(6)
         await second
 
     asyncio.run(main())
+
+
+def test_waiting_appends_keep_nobody_out():
+    rows = {"x": np.zeros((1, 100_000))}
+    with rb.local(max_body="1MB", max_memory="20MB") as client, ThreadPoolExecutor(6) as pool:
+        queue, other = client.create("q", capacity=1, kind="queue"), client.create("other", capacity=1)
+        appends = [pool.submit(queue.append, rows) for _ in range(6)]
+        eventually(lambda: waiting(queue) == 2)
+        assert client.publish("policy", rows) == 1 and len(other.append(rows, timeout=0)) == 1
+        assert sum(append.done() for append in appends) == 1
+        assert sum(len(queue.sample(1)) for _ in appends) == 6

@@ -56,3 +56,10 @@ def test_over_plain_http(client, http):
     assert client.fetch("plain")[1]["w"].dtype == np.float32
     assert http.get("/v1/parameters/plain").json() == {"version": 1, "tree": {"w": [1, 2], "step": 5}}
     assert http.get("/v1/parameters/plain?newer_than=1").json() == {"version": 1}
+
+
+def test_what_could_not_be_read_back_is_not_accepted(http):
+    body = b'{"tree": [' + b"0," * 2**22 + b"0]}"
+    assert (
+        http.put("/v1/parameters/long", content=body, headers={"content-type": "application/json"}).status_code == 400
+    )

@@ -7,7 +7,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from banks import SETTINGS, OpenBank, act, contents, create
+import replaybank as rb
+from banks import CALLER, SETTINGS, OpenBank, act, chunk_of, contents, create
+from checks import numbered
+from replaybank_server.core.buffer import Wanted
 from replaybank_server.persistence.salvage import salvage
 from stored.sample import check
 
@@ -118,3 +121,63 @@ def test_the_committed_sample_of_each_format_opens(tmp_path):
     assert samples
     for sample in samples:
         check(shutil.copytree(sample, tmp_path / sample.name))
+
+
+def flip_and_salvage(directory, path, offset):
+    data = bytearray(path.read_bytes())
+    data[offset] ^= 1
+    path.write_bytes(data)
+    with (opened := OpenBank(directory)):
+        salvage(opened.data, "a", 10**8)
+
+
+def test_salvage_keeps_the_rows_on_both_sides_of_a_damaged_snapshot_record(tmp_path):
+    async def write(hosted):
+        await hosted.append(chunk_of(numbered(1000)), 0, 0, CALLER)
+        await hosted.journal.compact()
+
+    with OpenBank(tmp_path) as bank:
+        asyncio.run(write(create(bank, {"capacity": 1000})))
+    (path,) = tmp_path.glob("buffers/*/*.snapshot")
+    flip_and_salvage(tmp_path, path, path.stat().st_size * 3 // 4)
+    with OpenBank(tmp_path) as bank:
+        rows = contents(bank.hosted["a"].buffer)["rows"]["n"]
+    assert len(rows) > 950 and (rows[0], rows[-1]) == (0, 999) and np.all(np.diff(rows) > 0)
+
+
+def test_salvage_invents_no_rows_for_a_queue(tmp_path):
+    async def write(hosted):
+        for first in (1, 4, 7):
+            await hosted.append(chunk_of(numbered(first, first + 3)), 0, 0, CALLER)
+        await hosted.take(Wanted(7), 1, 1, CALLER)
+
+    with OpenBank(tmp_path) as bank:
+        asyncio.run(write(create(bank, {"capacity": 9, "kind": "queue"})))
+    (path,) = tmp_path.glob("buffers/*/*")
+    flip_and_salvage(tmp_path, path, path.read_bytes().index(bytes(8) + np.int64(5).tobytes()))
+    with OpenBank(tmp_path) as bank:
+        reply = asyncio.run(bank.hosted["a"].take(Wanted(6), 0, 0, CALLER))
+    assert rb.Batch(reply, None)["n"].tolist() == [1, 2, 3, 7, 8, 9]
+
+
+def test_a_later_format_is_left_alone(tmp_path, monkeypatch):
+    with monkeypatch.context() as later, OpenBank(tmp_path) as bank:
+        later.setattr("replaybank_server.persistence.log.FORMAT", 2)
+        create(bank, {"capacity": 9})
+    with (opened := OpenBank(tmp_path)) as bank:
+        assert "later release" in bank.unreadable["a"] and "salvage" not in bank.unreadable["a"]
+        with pytest.raises(rb.Conflict, match="later release"):
+            salvage(opened.data, "a", 10**8)
+
+
+def test_shared_blocks_do_not_make_compaction_endless(tmp_path):
+    async def write(hosted):
+        await hosted.append(chunk_of({"text": [bytes([n % 9]) * 2000 for n in range(300)]}), 0, 0, CALLER)
+        await hosted.journal.compact()
+        number = hosted.journal.log.number
+        assert hosted.journal.disk_bytes > 5 * hosted.buffer.store.stored_bytes
+        await hosted.journal.keep_up()
+        assert hosted.journal.log.number == number
+
+    with OpenBank(tmp_path) as bank:
+        asyncio.run(write(create(bank, {"capacity": 300})))

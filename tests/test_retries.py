@@ -56,3 +56,18 @@ def test_a_client_waits_for_a_server_that_starts_later(serve):
     starter.start()
     assert rb.connect(server.url).buffers() == {}
     starter.join()
+
+
+def test_a_repeated_clear_spares_the_rows_that_came_since(circular, proxy):
+    buffer = circular()
+    distant = rb.connect(proxy.url).buffer(buffer.name)
+    buffer.append(numbered(3))
+
+    def append_and_drop(data):
+        proxy.on_reply = lambda data: None
+        buffer.append(numbered(3, 4))
+        return "drop"
+
+    proxy.on_reply = append_and_drop
+    distant.clear()
+    assert stored(buffer) == [3]

@@ -50,7 +50,7 @@ class Attempts:
         self._call = call
         self._url = url
         self._patience = patience
-        self._started = time.monotonic()
+        self._started = self._logged_at = time.monotonic()
         self._failing_since: float | None = None
         self._failures = 0
         self._waited = False
@@ -86,7 +86,9 @@ class Attempts:
         if isinstance(error, errors.Unavailable):
             raise ConnectionError(str(error))
         if isinstance(error, errors.Timeout) and self._call.wait is not None and not self._wait_is_over():
-            logger.warning("%s", error)
+            if time.monotonic() >= self._logged_at + WAIT_SLICE * 0.9:
+                self._logged_at = time.monotonic()
+                logger.warning("%s", error)
             self._failing_since, self._failures, self._waited = None, 0, True
             return None
         raise error

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import shutil
 from collections import deque
 from pathlib import Path
 from typing import Any
@@ -44,6 +45,9 @@ class Bank:
         self._has_discarded = True
         for name, folders in sorted(data.folders("buffers").items()):
             self._recover_buffer(name, folders)
+        # Only now, so that what grew past the budget while serving keeps no other buffer from coming back.
+        for hosted in self.hosted.values():
+            hosted.quota.settle(hosted.buffer)
         for name, folders in data.folders("parameters").items():
             self._recover_parameters(name, folders[0])
 
@@ -64,8 +68,14 @@ class Bank:
         quota.check_settings(buffer)
         buffer.store = quota.make_store(buffer, schema) if schema else None
         journal = Journal(buffer, Log(self._data.new_folder("buffers", name)), nonce, {})
-        if old:
-            self._retire(old, Unavailable(f"buffer '{name}' was replaced: ask again"))
+        try:
+            if old:
+                self._retire(old, Unavailable(f"buffer '{name}' was replaced: ask again"))
+        except OutOfSpace:  # Left on the disk, the new folder would win at the next start.
+            journal.log.close()
+            shutil.rmtree(journal.log.directory)
+            raise
+        quota.settle(buffer)
         return self._host(buffer, quota, journal)
 
     def find(self, name: str) -> Hosted:
@@ -126,7 +136,6 @@ class Bank:
         await self._upkeep.finish([*(hosted.journal for hosted in self.hosted.values()), *self.parameters.values()])
 
     def _host(self, buffer: Buffer, quota: Quota, journal: Journal) -> Hosted:
-        quota.settle(buffer)
         hosted = self.hosted[buffer.name] = (HostedQueue if buffer.queue else Hosted)(buffer, quota, journal)
         self._waiters.wake()
         return hosted
@@ -149,6 +158,7 @@ class Bank:
             for folder in folders:  # More than one only after a crash in the middle of a replace.
                 replay = Replay(quota)
                 if name not in self.hosted and (journal := recover(folder, replay)) and replay.buffer:
+                    replay.buffer.name = name  # So that a folder can be renamed.
                     self._host(replay.buffer, quota, journal)
                     logger.info("recovered buffer '%s' with %d rows", name, replay.buffer.size)
                 else:

@@ -106,9 +106,11 @@ class Hosted:
         self._changed()
         return reply
 
-    def clear(self) -> None:
-        self.journal.write_message(Kind.CLEAR, {})
-        self.buffer.clear()
+    def clear(self, request: int = 0) -> None:
+        if self.buffer.receipts.find(request, 1):
+            return
+        self.journal.write_message(Kind.CLEAR, {"request": request})
+        self.buffer.clear(request)
         self.history.forget_rows()
         self.journal.start_afresh()
         self.quota.settle(self.buffer)

@@ -31,6 +31,8 @@ class HostedQueue(Hosted):
                 self._take(wanted, None, 0)  # Old rows fill the queue, and keep out the new ones that we wait for.
             return reason
 
+        if reader and reader not in self.queue.leases and self.queue.leases:
+            self.quota.check_new_reader()
         if obstacle():
             self.acknowledge(reader, sequence - 1, closing=False)
             await self.waiters.until_clear("sample", wanted, obstacle, caller)

@@ -61,6 +61,7 @@ class Parameters:
         if nonce is None or nonce != self.latest["nonce"]:
             latest = {"version": max(self.latest["version"] + 1, least_version), "nonce": nonce, "tree": tree}
             payload = wire.encode(latest)
+            wire.require_decodable(payload)
             self._budget.check(self._holder, size := sum(map(len, payload)))
             if self.log.sizes.get(self.log.number, SEGMENT_BYTES) >= SEGMENT_BYTES:
                 self.log.roll(None, record(Kind.PARAMETERS, payload))

@@ -94,7 +94,7 @@ class BufferCalls:
         return merge_infos((yield from ask_those_up(self.shards, call)), self.shards)
 
     def clear(self) -> Steps[None]:
-        yield from ask_each(self.shards, Call("POST", f"{self.path}/clear"))
+        yield from ask_each(self.shards, Call("POST", f"{self.path}/clear", {"nonce": secrets.token_hex(8)}))
 
     def place_writer(self) -> Steps[int]:
         """The shard for a new writer. The first shard that is up deals them out in turn, to every client."""

@@ -50,6 +50,11 @@ class Chunk:
     def streams(self) -> Array:
         return self.rows.view(np.int64)[:, 1]
 
+    @property
+    def sheets_by_kind(self) -> dict[int, Sheet]:
+        """By their groups' `frame_bytes`."""
+        return {group.frame_bytes: sheet for group, sheet in zip(self.schema.groups, self.sheets, strict=True)}
+
     def column(self, name: str) -> Array:
         return self.rows.view(self.schema.record)[name + "."][:, 0]
 

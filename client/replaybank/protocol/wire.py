@@ -86,6 +86,11 @@ def decode(body: Bytes) -> Any:
     return unpack(body[_SIZE.size : end], view)
 
 
+def require_decodable(parts: list[Bytes]) -> None:
+    """Raises if `decode` would refuse these for having too many values."""
+    unpack(parts[0][_SIZE.size :][: _SIZE.unpack_from(parts[0])[0]])
+
+
 def unpack(text: Bytes, extension: Callable[[int, bytes], Any] = msgpack.ExtType) -> Any:
     """One msgpack value."""
     try:

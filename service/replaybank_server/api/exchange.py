@@ -65,13 +65,14 @@ class Desk:
     async def answer(self, route: Route, name: str, scope: Scope, headers: Headers, receive: Receive) -> Parts:
         started = perf_counter()
         codec, traffic, reserved = reply_codec(headers), self._traffic, 0
+        allowance = traffic.appends if route.yields else traffic.others
         sent_as = codec_named(headers.get(b"content-type"))
         limit = min(self._bank.max_body, sent_as.body_limit) if sent_as else self._bank.max_body
         try:
             size = limit if b"transfer-encoding" in headers else int(headers.get(b"content-length", 0))
             self._check_size(size, limit)
             if size >= LARGE_BYTES:
-                await traffic.reserve_body(size)
+                await allowance.reserve(size)
                 reserved = size
             body = await self._read_body(receive, limit)
             if route.yields:
@@ -88,7 +89,7 @@ class Desk:
         finally:
             self.timings.latencies[route.handler.__name__].add(perf_counter() - started)
             if reserved:
-                traffic.release_body(reserved)
+                allowance.release(reserved)
 
     async def _read_body(self, receive: Receive, limit: int) -> bytes:
         pieces, size = [], 0

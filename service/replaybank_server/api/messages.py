@@ -81,7 +81,7 @@ class Find(Waiting):
     brief: bool = Field(False, description="Leave the episode statistics out.")
 
 
-class Delete(Message):
+class Once(Message):
     nonce: Nonce = None
 
 

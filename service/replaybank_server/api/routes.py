@@ -11,6 +11,7 @@ from replaybank.protocol.chunk import Chunk
 from replaybank.protocol.errors import Conflict, InvalidRequest
 from replaybank.protocol.limits import checked_name
 from replaybank.protocol.schema import Schema
+from replaybank.protocol.stream_keys import named_key
 from replaybank.protocol.write_back import pack_write_back
 
 from ..bank import Bank
@@ -99,8 +100,8 @@ async def info(context: Context, request: messages.Find) -> Reply:
     return _describe(context, hosted) | episodes
 
 
-@route("DELETE", BUFFER, messages.Delete)
-async def delete(context: Context, request: messages.Delete) -> Reply:
+@route("DELETE", BUFFER, messages.Once)
+async def delete(context: Context, request: messages.Once) -> Reply:
     """Deletes a buffer and its rows."""
     context.bank.delete(context.name, request.nonce)
     return {}
@@ -116,7 +117,10 @@ async def append(context: Context, request: messages.Append) -> Reply:
     hosted = context.hosted
     if request.exact and (hosted.buffer.schema is None or hosted.buffer.schema.encoded != chunk.schema.encoded):
         raise Conflict(f"buffer '{context.name}' has another schema now")
-    reply = await hosted.append(chunk, request.writer, request.sequence, context.caller(request))
+    caller = context.caller(request)
+    if chunk.nbytes >= LARGE_BYTES and context.traffic.appends.is_crowded:
+        caller.timeout = 1.0 if request.timeout is None else min(request.timeout, 1.0)  # Others need its room.
+    reply = await hosted.append(chunk, request.writer, request.sequence, caller)
     if context.codec is PACKED and hosted.buffer.schema:
         reply["schema"] = hosted.buffer.schema.encoded
     return reply
@@ -184,10 +188,10 @@ async def at(context: Context, request: messages.At) -> Reply:
     return context.hosted.buffer.at(chosen, context.reply_limit(), details=request.details)
 
 
-@route("POST", f"{BUFFER}/clear")
-async def clear(context: Context, request: messages.Message) -> Reply:
+@route("POST", f"{BUFFER}/clear", messages.Once)
+async def clear(context: Context, request: messages.Once) -> Reply:
     """Drops every row. Settings and schema stay."""
-    context.hosted.clear()
+    context.hosted.clear(named_key(request.nonce) if request.nonce else 0)
     return {}
 
 

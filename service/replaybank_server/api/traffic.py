@@ -33,29 +33,41 @@ class Turnstile:
             asyncio.get_running_loop().call_soon(self._next_turn)
 
 
+class Allowance:
+    """The bytes that large request bodies may hold between them."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self._held = 0
+        self._line: deque[tuple[int, asyncio.Future[None]]] = deque()
+
+    @property
+    def is_crowded(self) -> bool:
+        return self._held > self._limit // 2
+
+    async def reserve(self, size: int) -> None:
+        """Waits for room, in order. Meanwhile the body stays with its sender."""
+        self._line.append((size, turn := asyncio.Future[None]()))
+        self.release(0)
+        await turn
+
+    def release(self, size: int) -> None:
+        self._held -= size
+        while self._line and self._held + self._line[0][0] <= self._limit:
+            size, turn = self._line.popleft()
+            if not turn.done():
+                self._held += size
+                turn.set_result(None)
+
+
 class Traffic:
-    """Large request bodies and large replies each have `limit` bytes between them."""
+    """Appends, other requests and replies each have `limit` bytes, so that waiting actors never keep a learner out."""
 
     def __init__(self, limit: int) -> None:
         self.turnstile = Turnstile()
+        self.appends, self.others = Allowance(limit), Allowance(limit)
         self.reply_bytes = 0
         self._limit = limit
-        self._body_bytes = 0
-        self._line: deque[tuple[int, asyncio.Future[None]]] = deque()
-
-    async def reserve_body(self, size: int) -> None:
-        """Waits for room, in order. Meanwhile the body stays with its sender."""
-        self._line.append((size, turn := asyncio.Future[None]()))
-        self.release_body(0)
-        await turn
-
-    def release_body(self, size: int) -> None:
-        self._body_bytes -= size
-        while self._line and self._body_bytes + self._line[0][0] <= self._limit:
-            size, turn = self._line.popleft()
-            if not turn.done():
-                self._body_bytes += size
-                turn.set_result(None)
 
     def check_room(self, reply_bytes: int) -> None:
         if reply_bytes >= LARGE_BYTES and self.reply_bytes > self._limit:

@@ -114,7 +114,9 @@ class Buffer:
             self.counters["evicted"] += head - self.store.head
             self.store.evict_to(head)
 
-    def clear(self) -> None:
+    def clear(self, request: int = 0) -> None:
+        """The receipt keeps a repeat of `request` from dropping the rows that came since."""
+        self.receipts.record(request, 1, self.end, 0)
         self.limiter = Limiter(self.settings)
         if self.queue:
             self.queue.clear()

@@ -85,8 +85,8 @@ class Queue:
             reached = np.cumsum(fresh) - fresh < count
             count -= int((reached & fresh).sum())
             passed_over += int((reached & ~fresh).sum())
-            parts += _subset(part, reached & fresh)
-            front += _subset(part, ~reached)
+            parts += subset(part, reached & fresh)
+            front += subset(part, ~reached)
         numbers = _fresh_numbers(store, count, min_version)[:count]
         head = store.head if count == 0 else int(numbers[-1]) + 1 if len(numbers) == count else store.end
         if len(numbers):
@@ -145,7 +145,7 @@ def _is_fresh(store: Store, part: Reply, min_version: int | None) -> Array:
     return place_columns(layout_of(part))[0][version].view(part["columns"]).reshape(-1) >= min_version
 
 
-def _subset(part: Reply, chosen: Array) -> list[Reply]:
+def subset(part: Reply, chosen: Array) -> list[Reply]:
     if chosen.all() or not chosen.any():
         return [part] if chosen.any() else []
     placed = place_columns(layout_of(part))[0].values()

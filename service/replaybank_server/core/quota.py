@@ -49,7 +49,7 @@ class Quota:
 
     def check_pools(self, store: Store, chunk: Chunk) -> int:
         """The most that the pools can hold after `chunk`."""
-        sheets = {group.frame_bytes: sheet for group, sheet in zip(chunk.schema.groups, chunk.sheets, strict=True)}
+        sheets = chunk.sheets_by_kind
         blocks = sum(pool.used_bytes + pool.most_bytes_for(sheets.get(pool.group.frame_bytes)) for pool in store.pools)
         if blocks > store.pool_limit:
             raise OutOfSpace(
@@ -57,6 +57,10 @@ class Quota:
                 f"server's --max-memory is {format_size(self._budget.limit)}: set max_bytes to evict old rows instead"
             )
         return blocks
+
+    def check_new_reader(self) -> None:
+        if self._budget.used > self._budget.limit:
+            raise OutOfSpace(f"unacknowledged batches fill the server's --max-memory: close readers of {self.holder}")
 
     def settle(self, buffer: Buffer) -> None:
         """Call after a change."""

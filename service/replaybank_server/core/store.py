@@ -143,7 +143,7 @@ class Store:
         """Replaces the chunk's fields in the live rows among `ids`. For a repeated id the last row wins."""
         live = np.flatnonzero(self.holds(ids))[::-1]
         slots, last = np.unique((ids[live] - self.base) % self.slots, return_index=True)
-        sheets = {group.frame_bytes: sheet for group, sheet in zip(chunk.schema.groups, chunk.sheets, strict=True)}
+        sheets = chunk.sheets_by_kind
         for name, source in chunk.schema.columns.items():
             target, start = self.schema.columns[name], PREFIX_BYTES + source.offset
             pool = next((pool for pool in self.pools if target in pool.group.columns), None)
@@ -169,6 +169,10 @@ class Store:
             chunk.sheets += (pool.export(numbers),)
             references[:] = numbers.reshape(references.shape)
         return chunk
+
+    def rows_in(self, size: int) -> int:
+        """About how many rows take `size` bytes, and at least one."""
+        return max(size * self.size // max(self.stored_bytes, 1), 1)
 
     def holds(self, ids: Array) -> Array:
         return (ids >= self.base + self.head) & (ids < self.base + self.end)

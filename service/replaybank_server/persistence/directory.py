@@ -3,9 +3,12 @@
 import fcntl
 import os
 import shutil
+from contextlib import suppress
 from pathlib import Path
 
 from replaybank.protocol.errors import Conflict, OutOfSpace
+
+from .records import sync_path
 
 
 class DataDirectory:
@@ -43,6 +46,8 @@ class DataDirectory:
             raise OutOfSpace(f"cannot remove {folder}: {error.strerror}") from None
 
     def empty_discarded(self) -> None:
+        with suppress(OSError):
+            sync_path(self.path / "buffers")  # Or a power cut could bring back a part of a deleted buffer.
         for folder in self._folders("discarded"):
             shutil.rmtree(folder, ignore_errors=True)
 

@@ -1,5 +1,6 @@
 """A buffer's log: what is written before each change, and the upkeep that bounds its size."""
 
+import shutil
 import time
 from contextlib import suppress
 from typing import Any
@@ -17,6 +18,7 @@ from .snapshot import write_checkpoint, write_snapshot
 SEGMENT_BYTES = 2**24
 _CHECKPOINT_SECONDS = 3.0
 _CHECKPOINT_SHARE = 0.05  # Of the time, for a buffer so large that a checkpoint takes long.
+_PAUSE_AFTER_FAILURE = 60.0
 _GROWTH = 2.5  # Past this many times the live data, a snapshot replaces the log.
 # A record that recovery must apply by itself costs it as much as this many bytes of appends.
 _SLOW_RECORD_BYTES = 2**11
@@ -34,7 +36,7 @@ class Journal:
         self._room = 0  # Until the next segment.
         self._tally = state.tally(buffer)
         self._checkpointed = buffer.counters["updated"]
-        self._checkpoint_due = 0.0
+        self._checkpoint_due = self._compaction_due = 0.0
         if starts:
             self._room = SEGMENT_BYTES - log.sizes[log.number]
         else:
@@ -74,34 +76,50 @@ class Journal:
             self._roll()
 
     async def keep_up(self, *, closing: bool = False) -> None:
-        """Syncs, deletes what is dead, checkpoints and compacts. One at a time."""
-        buffer, log = self._buffer, self.log
+        """Syncs, checkpoints, deletes what is dead and compacts. One at a time."""
+        # Replaying the newest segment can need any row that was live at its start.
+        head = self._starts[await self._save(closing=closing)][0]
+        await self._drop_before(max((n for n, (_, end) in self._starts.items() if end <= head), default=0))
+        if not closing and self._has_outgrown_its_rows():
+            self._compaction_due = time.monotonic() + _PAUSE_AFTER_FAILURE
+            await self.compact()
+            self._compaction_due = 0.0
+
+    async def compact(self) -> None:
+        """Write-backs and tiny appends grow the log without killing a segment."""
+        store = self._buffer.store
+        assert store is not None
+        if shutil.disk_usage(self.log.directory).free < 1.5 * store.stored_bytes:
+            raise OutOfSpace("there is no room on the disk for a snapshot")
+        self._roll()
+        number = self.log.number
+        path = await write_snapshot(store, self.log, state.identity(self._buffer, self.nonce), self._save)
+        self._snapshots[path] = path.stat().st_size
+        await self._drop_before(number)
+
+    def _has_outgrown_its_rows(self) -> bool:
+        buffer = self._buffer
+        if buffer.store is None or buffer.queue or time.monotonic() < self._compaction_due:
+            return False
+        # A snapshot repeats the blocks that its slices share, so it can be larger than the rows in memory.
+        needed = max(buffer.store.stored_bytes, *self._snapshots.values(), 0)
+        return buffer.settings.durable and self.disk_bytes > _GROWTH * needed + 3 * SEGMENT_BYTES
+
+    async def _save(self, *, closing: bool = False) -> int:
+        """Returns the number of the newest segment that is on the disk."""
+        buffer = self._buffer
         if (tally := state.tally(buffer)) != self._tally:
             with suppress(OutOfSpace):
                 self.write_message(Kind.TALLY, tally)
                 self._tally = tally
-        # Replaying the newest segment can need any row that was live at its start.
-        head = self._starts[await log.sync()][0]
-        await self._drop_before(max((n for n, (_, end) in self._starts.items() if end <= head), default=0))
-        store = buffer.store
-        if store is None or not buffer.settings.durable:
-            return
+        synced = await self.log.sync()
         updated, started = buffer.counters["updated"], time.monotonic()
-        if updated != self._checkpointed and (closing or started >= self._checkpoint_due):
-            await write_checkpoint(store, log)
+        due = updated != self._checkpointed and (closing or started >= self._checkpoint_due)
+        if due and buffer.store and buffer.settings.durable:
+            await write_checkpoint(buffer.store, self.log)
             pause = max(_CHECKPOINT_SECONDS, (time.monotonic() - started) / _CHECKPOINT_SHARE)
             self._checkpointed, self._checkpoint_due = updated, started + pause
-        if not closing and not buffer.queue and self.disk_bytes > _GROWTH * store.stored_bytes + 3 * SEGMENT_BYTES:
-            await self.compact()
-
-    async def compact(self) -> None:
-        """Write-backs and tiny appends grow the log without killing a segment."""
-        assert self._buffer.store is not None
-        self._roll()
-        number, identity = self.log.number, state.identity(self._buffer, self.nonce)
-        path = await write_snapshot(self._buffer.store, self.log, identity, self._buffer.end)
-        self._snapshots[path] = path.stat().st_size
-        await self._drop_before(number)
+        return synced
 
     async def _drop_before(self, number: int) -> None:
         # A snapshot goes first: the segments after it make sense without it, but it makes none without them.

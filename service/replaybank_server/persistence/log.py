@@ -12,7 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from replaybank.protocol.errors import OutOfSpace
+from replaybank.protocol.errors import Conflict, OutOfSpace
 from replaybank.protocol.limits import format_size
 
 from .records import FORMAT, Damage, Kind, Records, Torn, message_record, read_records, sync_path, write_all
@@ -160,7 +160,7 @@ def first_message(path: Path, kind: Kind) -> Any:
         raise Damage(path, 0, "the file's first record is missing")
     message = records.message(0)
     if message["format"] != FORMAT:
-        raise Damage(path, 0, f"it has format {message['format']}, which takes a later release of replaybank")
+        raise Conflict(f"{path} has format {message['format']}, which takes a later release of replaybank")
     return message
 
 

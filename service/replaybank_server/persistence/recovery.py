@@ -58,7 +58,7 @@ class Replay:
         settings = Settings.model_validate(identity["settings"])
         if self.buffer is None:
             # Without its rows a buffer counts from 0 again, and must not give the old ids to new rows.
-            base = identity["base"] if settings.durable else None
+            base = int(identity["base"]) if settings.durable else None
             self.buffer, self.nonce = Buffer(identity["name"], settings, base), identity["nonce"]
         self.buffer.retune(settings)
         if identity["schema"] and self.buffer.store is None:
@@ -116,7 +116,7 @@ class Replay:
         if kind == Kind.TALLY:
             state.restore_tally(buffer, message)
         elif kind == Kind.CLEAR:
-            buffer.clear()
+            buffer.clear(message.get("request", 0))
         elif kind == Kind.OVERWRITE:
             self._admit(chunk := Chunk.from_message(message["packed"]))
             buffer.overwrite(message["ids"], chunk)
@@ -133,11 +133,14 @@ class Replay:
             raise InvalidRequest(f"a record of kind {kind} does not belong here")
 
     def _restore_rows(self, message: state.Message) -> None:
-        if message["first"] > self.store.end:  # The rows between were evicted while the snapshot was written.
-            self.skip_to(message["first"])
+        if message["first"] > self.store.end:
+            self._pass_gap_in_snapshot(message["first"])
         self.reach(message["first"])
         self._admit(Chunk.from_message(message["packed"]))
         snapshot.restore_rows(self.store, message)
+
+    def _pass_gap_in_snapshot(self, number: int) -> None:
+        self.skip_to(number)  # The rows between were evicted while the snapshot was written.
 
     def _start_segment(self, number: int, content: state.Message) -> None:
         is_first = self.buffer is None

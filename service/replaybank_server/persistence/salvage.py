@@ -14,8 +14,8 @@ from replaybank.protocol.sheet import ENTRY, Sheet
 
 from ..core.buffer import Buffer
 from ..core.memory import Budget
+from ..core.queue import subset
 from ..core.quota import Quota
-from ..core.store import Store
 from .appends import append_record
 from .directory import DataDirectory
 from .journal import Journal
@@ -45,6 +45,9 @@ class _Salvage(Replay):
             store.append(Chunk(store.schema, rows, (empty,) * len(store.pools)))
             store.streams.cut_all()
         super().reach(number)
+
+    def _pass_gap_in_snapshot(self, number: int) -> None:
+        self.reach(number)  # It may be damage. If not, the log evicts these rows later.
 
 
 def salvage(data: DataDirectory, name: str, max_memory: int) -> str:
@@ -100,8 +103,8 @@ def _rewrite(replay: _Salvage, folder: Path, quota: Quota) -> int:
     # Under another name until it is whole, or a crash here would let a part of the rows replace the damaged files.
     journal = Journal(buffer, Log(folder.with_name(f"{folder.name}.partial")), None, {})
     if old.store and buffer.store:
-        slots = _surviving_slots(old.store, replay.lost)
-        step = max(_SLICE_BYTES * old.store.size // max(old.store.stored_bytes, 1), 1)
+        numbers, step = np.arange(old.head, old.end), old.store.rows_in(_SLICE_BYTES)
+        slots = numbers[_survives(numbers, replay.lost)] % old.store.slots
         for start in range(0, len(slots), step):
             chunk = old.store.export(slots[start : start + step])
             journal.write(append_record(buffer.store, chunk))
@@ -110,16 +113,17 @@ def _rewrite(replay: _Salvage, folder: Path, quota: Quota) -> int:
         if len(known):  # A window's priority belongs to its first step, which an append cannot say.
             buffer.update_priorities(known + buffer.base, priorities[known])
         if old.queue and buffer.queue:
-            buffer.queue.front = old.queue.unfinished
-            journal.start_afresh()
+            for part in old.queue.unfinished:
+                buffer.queue.front += subset(part, _survives(part["ids"] - old.base, replay.lost))
+        for writer, sequence, _, rows, _ in old.receipts.state().tolist():
+            buffer.receipts.record(writer, sequence, -rows, rows)  # A retry stores nothing, and its ids name no row.
+        journal.start_afresh()
     asyncio.run(journal.keep_up(closing=True))
     journal.log.close()
     journal.log.directory.rename(folder)
     return buffer.size
 
 
-def _surviving_slots(store: Store, lost: list[range]) -> Array:
-    survives = np.ones(store.size, bool)
-    for gap in lost:
-        survives[max(gap.start - store.head, 0) : max(gap.stop - store.head, 0)] = False
-    return store.slots_of(store.head, store.end)[survives]
+def _survives(numbers: Array, lost: list[range]) -> Array:
+    bounds = [bound for gap in lost for bound in (gap.start, gap.stop)]
+    return np.searchsorted(bounds, numbers, "right") % 2 == 0

@@ -5,8 +5,8 @@ and a slot that was reused during a checkpoint belongs to a row that the log evi
 """
 
 import asyncio
-import os
-from collections.abc import Iterator
+import time
+from collections.abc import Awaitable, Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -25,25 +25,36 @@ _SLICE_BYTES = 2**20
 _SLICE_ROWS = 2**18
 
 
-async def write_snapshot(store: Store, log: Log, identity: Message, end: int) -> Path:
-    """Writes the live rows below `end`, at which the open segment starts. They replace the segments before it."""
+async def write_snapshot(store: Store, log: Log, identity: Message, save: Callable[[], Awaitable[Any]]) -> Path:
+    """Writes the live rows from before the open segment, which has just begun. They replace the earlier segments.
+
+    `save` syncs the log. It is called about once a second meanwhile.
+    """
     path = log.directory / f"{log.number:010}.snapshot"
-    partial, first = path.with_suffix(".partial"), 0
+    partial, first, end, saved_at = path.with_suffix(".partial"), 0, store.end, time.monotonic()
     try:
-        with partial.open("wb", buffering=0) as file:
-            await asyncio.to_thread(write_all, file.fileno(), message_record(Kind.SETTINGS, identity))
-            while first < end:
-                first = min(max(first, store.head), end)
-                stop = min(first + max(_SLICE_BYTES * store.size // max(store.stored_bytes, 1), 1), end)
-                await asyncio.to_thread(write_all, file.fileno(), _rows_record(store, first, stop))
-                first = stop
-            await asyncio.to_thread(os.fsync, file.fileno())
+        await asyncio.to_thread(_add_to, partial, message_record(Kind.SETTINGS, identity))
+        while first < end:
+            first = min(max(first, store.head), end)
+            stop = min(first + store.rows_in(_SLICE_BYTES), end)
+            await asyncio.to_thread(_add_to, partial, _rows_record(store, first, stop))
+            first = stop
+            if time.monotonic() > saved_at + 1:
+                await save()
+                saved_at = time.monotonic()
+        await asyncio.to_thread(sync_path, partial)
         await log.sync()  # The snapshot may rely on any change up to now.
         partial.rename(path)
     finally:
         partial.unlink(missing_ok=True)
     await asyncio.to_thread(sync_path, log.directory)
     return path
+
+
+def _add_to(path: Path, parts: list[Any]) -> None:
+    # The thread has a descriptor of its own: a cancelled task would close a shared one, whose number is then reused.
+    with path.open("ab", buffering=0) as file:
+        write_all(file.fileno(), parts)
 
 
 def _rows_record(store: Store, first: int, stop: int) -> list[Any]:
