@@ -69,18 +69,20 @@ def test_a_lossy_value_is_refused(circular, dtype, value):
     assert len(buffer) == 0
 
 
+@pytest.mark.parametrize("shape", [(), (2,)])
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_the_step_packer_agrees_with_pack_rows(dtype):
+def test_the_step_packer_agrees_with_pack_rows(dtype, shape):
     def outcome(pack):
         try:
             return pack()
         except rb.InvalidRequest:
             return None
 
-    schema = Schema.declare({"x": rb.Field((), dtype)})
+    schema = Schema.declare({"x": rb.Field(shape, dtype)})
     values = [0, 1, 2, -1, 255, 256, 2**24 + 1, 2**63 - 1, 2**63, 2**70, True, 0.5, 0.1, 1e10, 1e300, np.inf, "1", None]
     values += [np.float32(0.1), np.float64(1e300), np.float16(3), np.True_, np.int64(-5), np.int32(300), np.uint8(7)]
-    for value in values:
+    pairs = [[value, value] for value in values]
+    for value in [*values, *pairs, *map(np.array, pairs), np.zeros((1, 2)), [0.5]]:
         fast = outcome(lambda: Packer(schema).pack_step({"x": value}, b""))  # noqa: B023
         assert fast == outcome(lambda: Packer(schema).pack_rows({"x": [value]})[0, 16:].tobytes()), value  # noqa: B023
 

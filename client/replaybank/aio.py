@@ -1,7 +1,7 @@
 """The plain calls for asyncio: no writer, prefetch or shards."""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any, Self, Unpack
 
@@ -25,10 +25,10 @@ class _AsyncDriver:
     def __init__(self, address: Address, patience: float) -> None:
         self.url = address.url
         self._patience = patience
-        self.http = httpx.AsyncClient(
-            headers=address.headers,
+        self._headers = address.headers
+        # The bare transport: a client would add to each call, and let a proxy variable divert the rows.
+        self.http = httpx.AsyncHTTPTransport(
             verify=tls_context(address.ca_file) if address.tls else False,
-            trust_env=False,  # A proxy variable must not divert the rows and the token.
             limits=httpx.Limits(max_connections=None, max_keepalive_connections=16),
         )
 
@@ -64,13 +64,15 @@ class _AsyncDriver:
                 await asyncio.sleep(attempts.delay_after(error, silent_for))
 
     async def _send(self, method: str, path: str, body: list[Bytes], attempts: Attempts) -> Response:
-        async def parts() -> AsyncIterator[Any]:
-            for part in body:
-                yield part
-
-        headers, timeout = {"content-length": str(sum(map(len, body)))}, min(attempts.silence, 1e9)
-        response = await self.http.request(method, self.url + path, content=parts(), headers=headers, timeout=timeout)
-        return Response(response.status_code, response.headers.get("content-type", ""), response.content)
+        timeouts = dict.fromkeys(("connect", "read", "write"), min(attempts.silence, 1e9))
+        request = httpx.Request(
+            method, self.url + path, content=b"".join(body), headers=self._headers, extensions={"timeout": timeouts}
+        )
+        response = await self.http.handle_async_request(request)
+        try:
+            return Response(response.status_code, response.headers.get("content-type", ""), await response.aread())
+        finally:
+            await response.aclose()
 
 
 class AsyncBuffer:

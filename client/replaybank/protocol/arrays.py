@@ -13,6 +13,7 @@ Array = NDArray[Any]
 
 _CODES = ("?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8")
 DTYPES: dict[str, np.dtype[Any]] = {np.dtype(code).name: np.dtype(code) for code in _CODES}
+_MAX_PRIORITY_BITS = np.array(MAX_PRIORITY).view(np.uint64).item()
 
 
 def checked_dtype(dtype: Any, what: str) -> np.dtype[Any]:
@@ -96,9 +97,11 @@ def checked_priorities(value: Any, count: int) -> Array:
     if array.size != count or (array.ndim > 1 and len(array) != count):
         raise InvalidRequest(f"priorities have shape {array.shape}, but there are {count} rows: give one for each")
     priorities = array.astype(np.float64).reshape(count)
-    if count and not (priorities.min() >= 0 and priorities.max() <= MAX_PRIORITY):
-        position = int(np.argmin((priorities >= 0) & (priorities <= MAX_PRIORITY)))
-        raise InvalidRequest(
-            f"priority {priorities[position]} (position {position}) is not between 0 and {MAX_PRIORITY:g}"
-        )
+    # As unsigned integers, negative numbers and NaN lie above the limit too, so one pass clears the usual case.
+    bits = priorities.view(np.uint64)
+    if count and bits.item(bits.argmax()) > _MAX_PRIORITY_BITS:
+        for position in np.flatnonzero(~((priorities >= 0) & (priorities <= MAX_PRIORITY))):
+            raise InvalidRequest(
+                f"priority {priorities[position]} (position {position}) is not between 0 and {MAX_PRIORITY:g}"
+            )
     return priorities

@@ -16,6 +16,7 @@ _MIN_FRAME_BYTES = 256
 _MAX_FRAME_BYTES = 2**22  # The largest block of the LZ4 frame format.
 _MAX_CHANNELS = 32
 _MAX_FRAMES = 4096
+_BYTE_SHIFTS = np.array([[0], [8], [16], [24]], np.uint32)
 
 RAW_BLOCK = 2**31  # In a block's header: its bytes are not compressed.
 
@@ -33,7 +34,10 @@ class Stack(NamedTuple):
 
     def split(self, values: Array) -> memoryview:
         """The frames of one value or of many, one after another."""
-        if self.inner > 1:
+        if self.inner == 4:  # The usual case. Shifting whole words is twice as fast as copying single bytes.
+            words = values.ravel().view("<u4").reshape(-1, 1, self.frame_bytes)
+            values = (words >> _BYTE_SHIFTS).astype(np.uint8)
+        elif self.inner > 1:
             values = values.reshape(-1, self.frame_bytes, self.inner).transpose(0, 2, 1)
         return values.ravel().data
 
@@ -42,6 +46,12 @@ class Stack(NamedTuple):
         if self.inner == 1:
             return frames
         planes = frames.reshape(-1, self.inner, self.frame_bytes)
+        if self.inner == 4:
+            words = planes[:, 3].astype("<u4")
+            for plane in (2, 1, 0):
+                words <<= 8
+                words |= planes[:, plane]
+            return words.view(np.uint8)
         # Plane by plane is three times as fast as NumPy's transposing copy.
         return np.stack([planes[:, plane] for plane in range(self.inner)], axis=-1)
 

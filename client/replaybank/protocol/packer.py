@@ -14,6 +14,7 @@ from .schema import PREFIX_BYTES, Column, Schema
 from .sheet import SheetBuilder
 
 _SLICE_BYTES = 2**22
+_SHORT_VECTOR = 128
 
 
 class Packer:
@@ -28,7 +29,7 @@ class Packer:
             for column in group.columns
         }
         self._plan = [
-            (column.dtype, None if column.pooled else column.shape, _scalar_packers(column), column)
+            (column.dtype, None if column.pooled else column.shape, _quick_packers(column), column)
             for column in schema.columns.values()
         ]
         self._padding = bytes(schema.width - schema.used_bytes)
@@ -42,11 +43,10 @@ class Packer:
         parts = [prefix]
         for value, (dtype, shape, packers, column) in zip(self.schema.values(step), self._plan):  # noqa: B905
             kind = type(value)
-            if kind is np.ndarray:
-                if value.dtype == dtype and value.shape == shape:
-                    parts.append(value.tobytes())
-                    continue
-            elif kind in packers:
+            if kind is np.ndarray and value.dtype == dtype and value.shape == shape:
+                parts.append(value.tobytes())
+                continue
+            if kind in packers:
                 try:
                     parts.append(packers[kind](value))
                     continue
@@ -103,7 +103,7 @@ class Packer:
             value = field.conform(value, (), name)
         if stack is None:
             return value.tobytes()
-        numbers = self._builder_of[name].add_frames(stack.split(value), column.offset // 4, column.shape[0])
+        numbers = self._builder_of[name].add_stack(value, stack, column.offset // 4)
         return struct.pack(f"<{len(numbers)}i", *numbers)
 
     def _pack_column(self, value: Any, column: Column, count: int) -> Any:
@@ -132,15 +132,25 @@ def count_rows(value: Any, name: str) -> int:
     return len(value)
 
 
-def _scalar_packers(column: Column) -> dict[type, Callable[[Any], bytes]]:
-    """The scalar types that `struct` converts by the same rules as `cast`."""
-    if column.shape or column.pooled:
+def _quick_packers(column: Column) -> dict[type, Callable[[Any], bytes]]:
+    """By a value's type, a way through `struct` that gives what `cast` would, or else raises by packing nothing."""
+    dtype, shape = column.dtype, column.shape
+    if column.pooled or (shape and (dtype.kind != "f" or len(shape) > 1 or shape[0] > _SHORT_VECTOR)):
         return {}
-    dtype = column.dtype
-    pack = struct.Struct("<" + {"int64": "q", "uint64": "Q"}.get(dtype.name, dtype.char)).pack
-    kinds: dict[str, list[type]] = {
-        "b": [bool, np.bool_],
-        "f": [bool, float, np.float16, np.float32, np.float64],
-        "i": [bool, int, np.int32, np.int64, dtype.type],
-    }
-    return dict.fromkeys(kinds[dtype.kind.replace("u", "i")], pack)
+    code = {"int64": "q", "uint64": "Q"}.get(dtype.name, dtype.char)
+    pack = struct.Struct(f"<{shape[0] if shape else 1}{code}").pack
+
+    def small_integer(value: int) -> bytes:
+        return pack(value) if abs(value) <= 2048 else pack()  # Even float16 holds these exactly.
+
+    def floats(values: list[Any]) -> bytes:
+        return pack(*values) if set(map(type, values)) == {float} else pack()
+
+    def float_array(array: Array) -> bytes:
+        return pack(*array.tolist()) if array.dtype.char in "efd" and array.shape == shape else pack()
+
+    if shape:
+        return {list: floats, np.ndarray: float_array} if shape[0] else {}
+    if dtype.kind == "f":
+        return dict.fromkeys([bool, float, np.float16, np.float32, np.float64], pack) | {int: small_integer}
+    return dict.fromkeys([bool, np.bool_] if dtype.kind == "b" else [bool, int, np.int32, np.int64, dtype.type], pack)

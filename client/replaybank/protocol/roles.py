@@ -63,6 +63,8 @@ class Roles:
 
 def episode_ends(flags: list[Array]) -> Array:
     """For each row, whether every agent is terminated or truncated."""
+    if flags[0].ndim == flags[-1].ndim == 1:
+        return np.logical_or(flags[0], flags[-1])
     done = [flag.reshape(len(flag), -1) for flag in flags]
     either: Any = np.logical_or(done[0], done[-1])
-    return either[:, 0] if either.shape[1] == 1 else either.all(axis=1)
+    return either.all(axis=1)

@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import operator
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -64,7 +63,7 @@ class Schema:
         self.used_bytes = sum(column.size for column in self.columns.values())
         self.width = -(-self.used_bytes // 8) * 8
         self.encoded: bytes = msgpack.packb(self.describe())
-        self._flat_values = operator.itemgetter(*self.columns) if len(fields) > 1 else None
+        self._pick = self.structure.picker(self.columns)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return decode_schema, (self.encoded,)
@@ -116,14 +115,15 @@ class Schema:
         floats = {name: Field(self.fields[name].describe()["shape"], "float32") for name in self.under(reward)}
         return Schema(self.fields | {name: floats[name] for name in floats if not self.fields[name].text}, self.paths)
 
+    def leaves(self, tree: Any) -> dict[str, tuple[Path, Any]]:
+        """As `flatten`, but a tuple in the place of a field is its value."""
+        return flatten(tree, lambda name, branch: name in self.fields and isinstance(branch, tuple))
+
     def values(self, tree: Any) -> Sequence[Any]:
         """The leaves of `tree` in the order of `columns`, refused unless they are exactly this schema's fields."""
-        if type(tree) is dict and len(tree) == len(self.fields) and self._flat_values:
-            try:
-                return self._flat_values(tree)
-            except KeyError:
-                pass
-        leaves = flatten(tree, lambda name, branch: name in self.fields and isinstance(branch, tuple))
+        if picked := self._pick(tree):
+            return picked
+        leaves = self.leaves(tree)
         if leaves.keys() != self.fields.keys():
             faults = [f"field '{name}' is missing" for name in self.fields if name not in leaves]
             faults += [f"field '{name}' is not in the schema" for name in leaves if name not in self.fields]

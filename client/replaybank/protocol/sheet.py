@@ -10,7 +10,7 @@ from xxhash import xxh3_128_digest as digest_of
 
 from .arrays import Array
 from .errors import InvalidRequest
-from .frames import RAW_BLOCK, decode_frames, lz4_header
+from .frames import RAW_BLOCK, Stack, decode_frames, lz4_header
 
 # `digest` is of the decoded bytes. A block as large as its frame is raw. With a `key`, which counts from 1 like the
 # rows' references, the block is the frame XOR that earlier block.
@@ -68,6 +68,7 @@ class SheetBuilder:
         self._coders: dict[int, _Coder] = {}
         self._numbers: dict[bytes, int] = {}
         self._blocks: list[Block] = []
+        self._stacks: dict[tuple[Stack, bytes], list[int]] = {}
         self._previous: dict[bytes, Block] = {}
         self.nbytes = 0
 
@@ -91,6 +92,16 @@ class SheetBuilder:
             found.append(number)
         return found
 
+    def add_stack(self, value: Array, stack: Stack, first_place: int) -> list[int]:
+        """One row's value."""
+        if stack.inner == 1:
+            return self.add_frames(stack.split(value), first_place, stack.outer)
+        # Splitting these is dear, and a step's `obs` is the last step's `next_obs`.
+        whole = stack, digest_of(value.ravel().data)
+        if whole not in self._stacks:
+            self._stacks[whole] = self.add_frames(stack.split(value), first_place, stack.frames)
+        return self._stacks[whole]
+
     def add_value(self, value: bytes) -> int:
         """0 stands for the empty value."""
         digest = digest_of(value)
@@ -104,6 +115,7 @@ class SheetBuilder:
         return Sheet(np.frombuffer(b"".join(table), ENTRY), np.frombuffer(data, np.uint8))
 
     def keep(self, count: int) -> None:
+        self._stacks = {}
         while len(self._blocks) > count:
             block = self._blocks.pop()
             self._numbers.pop(block.digest, None)
@@ -112,7 +124,7 @@ class SheetBuilder:
     def clear(self) -> None:
         # The next sheet's first stacks overlap this one's last, whose frames need not be compressed again.
         previous = {block.digest: block for block in self._blocks[-256:] if len(block.data) < self._frame_bytes}
-        self._numbers, self._blocks, self._previous, self.nbytes = {}, [], previous, 0
+        self._numbers, self._stacks, self._blocks, self._previous, self.nbytes = {}, {}, [], previous, 0
 
     def _add(self, block: Block) -> int:
         if block.key and block.key.digest not in self._numbers:

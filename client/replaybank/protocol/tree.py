@@ -1,7 +1,8 @@
 """Nested dicts and tuples as flat, dotted names, and back."""
 
+import operator
 import reprlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -81,6 +82,39 @@ class Structure:
             if branch:
                 raise InvalidRequest(f"field '{name_of(path)}' has other fields inside it")
             parent[path[-1]] = name_of(path)
+
+    def picker(self, names: Iterable[str]) -> Callable[[Any], Sequence[Any] | None]:
+        """A quick way to the named leaves of a tree with exactly these branches. It gives None for any other tree."""
+        branches: list[tuple[int, Any, type, int]] = []
+        places: dict[str, tuple[int, Any]] = {}
+        nodes = [self._root]
+        for parent, branch in enumerate(nodes):
+            for step, node in branch.items():
+                key = step[0] if isinstance(step, tuple) else step
+                if type(node) is str:
+                    places[node] = parent, key
+                else:
+                    nodes.append(node)
+                    branches.append((parent, key, tuple if _is_tuple(node) else dict, len(node)))
+        leaves, size = [places[name] for name in names], len(self._root)
+        flat = operator.itemgetter(*(key for _, key in leaves)) if not branches and size > 1 else None
+
+        def pick(tree: Any) -> Sequence[Any] | None:
+            if type(tree) is not dict or len(tree) != size:
+                return None
+            try:
+                if flat:
+                    return flat(tree)
+                found = [tree]
+                for parent, key, kind, length in branches:
+                    found.append(node := found[parent][key])
+                    if not isinstance(node, kind) or len(node) != length:  # type: ignore[arg-type]
+                        return None
+                return [found[parent][key] for parent, key in leaves]
+            except LookupError:
+                return None
+
+        return pick
 
     def fill(self, values: Mapping[str, Any]) -> dict[Any, Any]:
         """The tree with `values[name]` at each leaf."""

@@ -48,7 +48,7 @@ def encode(message: Any) -> list[Bytes]:
         flat = value.ravel()
         parts.append(flat if flat.nbytes < _JOIN_BYTES else flat.view(np.uint8).data)
         size += padding + flat.nbytes
-        return msgpack.ExtType(_CODE_OF_DTYPE[value.dtype], place)
+        return msgpack.ExtType._make((_CODE_OF_DTYPE[value.dtype], place))
 
     try:
         text = msgpack.packb(message, default=attach)

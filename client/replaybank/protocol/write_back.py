@@ -8,7 +8,6 @@ from .chunk import Chunk
 from .errors import InvalidRequest
 from .packer import Packer, count_rows
 from .schema import Schema
-from .tree import flatten
 
 PADDING = -1  # In a batch's `step_ids`.
 
@@ -17,7 +16,7 @@ def pack_write_back(schema: Schema | None, ids: Array, rows: Any) -> tuple[Array
     """Flat ids without the padding, and their rows. The values' leading axes are those of `ids`."""
     if schema is None:
         raise InvalidRequest("the buffer has no rows yet, so it has no fields to update")
-    leaves = flatten(rows, lambda name, branch: name in schema.fields and isinstance(branch, tuple))
+    leaves = schema.leaves(rows)
     part, values = part_of(schema, tuple(leaves)), {}
     for name, (_, value) in leaves.items():
         field = part.fields[name]

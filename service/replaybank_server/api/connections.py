@@ -1,4 +1,4 @@
-"""uvicorn's HTTP protocol, with the bounds that it lacks: on headers, and on callers who stall."""
+"""uvicorn's HTTP protocol, with what it lacks: bounds on headers and on callers who stall, and replies in one write."""
 
 import time
 from typing import Any
@@ -10,12 +10,38 @@ _SLOWEST_BYTES_PER_SECOND = 10_000
 _MAX_HEADER_BYTES = 2**20
 
 
+class _Joiner:
+    """Stands in for a reply's transport. uvicorn writes head and body apart, and each write wakes the caller."""
+
+    def __init__(self, transport: Any) -> None:
+        self._transport = transport
+        self._held: list[bytes] | None = None
+        self.close, self.is_closing = transport.close, transport.is_closing
+
+    def hold_head(self) -> None:
+        self._held = []
+
+    def write(self, data: bytes) -> None:
+        if self._held is None:
+            self._transport.write(data)
+        elif self._held:
+            self._transport.writelines([self._held.pop(), data])
+            self._held = None
+        else:
+            self._held.append(data)
+
+
 class BoundedProtocol(HttpToolsProtocol):
     _received = 0  # Of the request that is arriving.
     _in_body = False
     _used = False
     _stalled_since: float | None = None
     _progress: tuple[int, int] = (0, 0)
+
+    def connection_made(self, transport: Any) -> None:
+        super().connection_made(transport)
+        self._joiner: Any = _Joiner(transport)
+        self.app_state = {"hold_head": self._joiner.hold_head}  # uvicorn gives each request a copy.
 
     def data_received(self, data: bytes) -> None:
         self._received += len(data)
@@ -26,6 +52,7 @@ class BoundedProtocol(HttpToolsProtocol):
     def on_headers_complete(self) -> None:
         self._in_body = self._used = True
         super().on_headers_complete()
+        self.cycle.transport = self._joiner
 
     def on_message_complete(self) -> None:
         self._received, self._in_body, self._stalled_since = 0, False, None

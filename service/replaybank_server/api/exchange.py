@@ -32,6 +32,8 @@ class Parts(Response):
         self.raw_headers = [(b"content-type", codec.media_type), (b"content-length", b"%d" % self._size)]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["method"] != "HEAD" and (hold_head := scope.get("state", {}).get("hold_head")):
+            hold_head()
         await send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})
         if self._size < LARGE_BYTES or self._traffic is None:
             return await send({"type": "http.response.body", "body": b"".join(self._parts)})

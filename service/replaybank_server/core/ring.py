@@ -28,9 +28,21 @@ class Ring:
             appended = appended[:room]
         self.rows[start : start + len(appended)] = appended[:, PREFIX_BYTES:]
 
+    def numbers(self, slots: Array, head: int, base: int) -> Array:
+        """The numbers of the live rows in `slots`, plus `base`."""
+        numbers = np.empty(slots.shape, np.int64)
+        _number(slots.reshape(-1), head % self.slots, self.slots, base + head, numbers.reshape(-1))
+        return numbers
+
     def gather(self, slots: Array, spans: Array, out: Array) -> None:
         """For each span (offset in the row, size, offset in `out`) writes that column of `slots`; zeros for slot -1."""
         _gather(self.rows, slots, spans, out, self.rows.shape[1])
+
+
+@kernel(reads("i8"), i8, i8, i8, writes("i8"))
+def _number(slots: Array, head_slot: int, count: int, first: int, numbers: Array) -> None:
+    for i in range(len(slots)):
+        numbers[i] = first + slots[i] - head_slot + (count if slots[i] < head_slot else 0)
 
 
 @kernel(reads("u1", 2), reads("i8"), reads("i8", 2), writes("u1"), i8)

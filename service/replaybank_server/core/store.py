@@ -182,7 +182,7 @@ class Store:
         return np.arange(start, stop) if stop <= self.slots else np.arange(start, stop) % self.slots
 
     def ids_of(self, slots: Array) -> Array:
-        return (slots - self.head) % self.slots + (self.base + self.head)
+        return self.ring.numbers(slots, self.head, self.base)
 
     def windows(self, slots: Array) -> Array:
         """The slots of the window that starts at each of `slots`, padded with -1."""
@@ -208,15 +208,15 @@ class Store:
 
     def _link(self, chunk: Chunk, first: int) -> Windows | None:
         count, blueprint = len(chunk), self.blueprint
-        if not chunk.streams.any():
+        keys = chunk.streams.copy()
+        if not np.count_nonzero(keys):
             self.streams.pass_over(first, first + count)
             return None
-        ends, rewards = np.zeros(count, bool), np.zeros(count)
-        if blueprint.flags:
-            ends = episode_ends([chunk.column(name) for name in blueprint.flags])
-            if blueprint.reward:
-                rewards = chunk.column(blueprint.reward).reshape(count, -1).sum(axis=1, dtype=np.float64)
-        return self.streams.link(chunk.streams.copy(), ends, rewards, first, self.head)
+        ends = episode_ends(list(map(chunk.column, blueprint.flags))) if blueprint.flags else np.zeros(count, bool)
+        rewards = chunk.column(blueprint.reward).astype(np.float64) if blueprint.reward else np.zeros(count)
+        if rewards.ndim > 1:
+            rewards = rewards.reshape(count, -1).sum(axis=1)
+        return self.streams.link(keys, ends, rewards, first, self.head)
 
     def _prioritize(self, priorities: Priorities, given: Array, slots: Array, windows: Windows | None) -> None:
         largest = np.fmax(np.fmax.accumulate(given), self.max_priority)

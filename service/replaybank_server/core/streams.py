@@ -76,7 +76,7 @@ class Streams:
 
     def link(self, keys: Array, ends: Array, rewards: Array, first: int, head: int) -> Windows:
         """Adds the rows numbered from `first`. Those below `head` were evicted on arrival and only count."""
-        if not keys.all():
+        if np.count_nonzero(keys) < len(keys):
             self.unlinked_end = first + int(np.flatnonzero(keys == 0)[-1]) + 1
         lanes, streams = self._lanes_for(keys >> FLAG_BITS, head)
         most = min(len(keys) + streams * self._rule[0], self._slots) if self._rule[0] else 0
@@ -123,7 +123,7 @@ class Streams:
         self.episode_count, self.unlinked_end = state["episode_count"], state["unlinked_end"]
 
     def _lanes_for(self, names: Array, head: int) -> tuple[Array, int]:
-        if (names == names[0]).all():
+        if not np.count_nonzero(names != names[0]):
             distinct, which = names[:1], np.zeros(len(names), np.int64)
         else:
             distinct, which = np.unique(names, return_inverse=True)
