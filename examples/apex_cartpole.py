@@ -125,7 +125,7 @@ def learn(client, seed, updates, target):
     result = f"mean return {mean_return:.1f} over {EVALUATION_EPISODES} greedy episodes after {update:,} updates"
     if mean_return < target:
         sys.exit(f"Not solved: {result}; the target is {target:g}.")
-    print(f"Solved: {result}.")
+    print(f"Solved: {result}; the target was {target:g}.")
 
 
 def act(client, seed):

@@ -19,6 +19,14 @@ from servers import Server  # noqa: E402
 _names = (f"buffer{number}" for number in itertools.count())
 
 
+@pytest.fixture(scope="session", autouse=True)
+def compiled_kernels():
+    """Once, or every short-lived server would start on it again."""
+    from replaybank_server import server
+
+    server.warm_up(float("inf"))
+
+
 @pytest.fixture(scope="session")
 def shared_server():
     with rb.local(max_memory="4GB") as client:

@@ -26,10 +26,11 @@ def test_a_handle_on_a_deleted_buffer_says_so(client):
             call()
 
 
-def test_resume_applies_tuning_and_refuses_a_new_layout(client):
+def test_resume_applies_tuning_and_refuses_a_new_layout(client, caplog):
     settings = {"capacity": 9, "kind": "prioritized", "alpha": 1, "eps": 0, "if_exists": "resume"}
     client.create("a", **settings).append(numbered(2), priorities=[1, 9])
     assert probabilities(client.create("a", **settings | {"alpha": 0.5, "min_size": 2})) == {0: 0.25, 1: 0.75}
+    assert "changed alpha from 1.0 to 0.5" in caplog.text
     with pytest.raises(rb.Conflict, match="capacity=9, not 10"):
         client.create("a", **settings | {"capacity": 10})
     with pytest.raises(rb.Conflict, match="field 'n'"):
@@ -45,6 +46,9 @@ def test_resume_applies_tuning_and_refuses_a_new_layout(client):
         ({"capacity": 10**30}, "cannot send"),
         ({"min_size": 11}, "above the capacity"),
         ({"kind": "ring"}, "kind"),
+        ({"n_step": 3}, "pass it to sample"),
+        ({"roles": {"done": "done"}}, "the roles are reward"),
+        ({"sequences": 4}, r"rb\.Sequences"),
         ({"kind": "prioritized", "alpha": float("nan")}, "alpha"),
         ({"schema": {"x": (3,)}}, "must be a Field"),
     ],

@@ -56,6 +56,8 @@ def test_another_length_names_the_fix(circular):
     with pytest.raises(rb.InvalidRequest, match=r"Field\(\(None,\)"):
         writer.add({"tokens": [1, 2, 3]})
     writer.close()
+    with pytest.raises(rb.InvalidRequest, match=r"unequal length.*Field\(\(None,\)"):
+        circular(schema={"tokens": rb.Field(2)}).append({"tokens": [[1, 2, 3], [4]]})
 
 
 def test_they_are_stored_unpadded_and_count_toward_max_bytes(circular):

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, KeysView
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
@@ -44,6 +44,9 @@ class Batch:
         if name not in self._fields:
             raise KeyError(f"{name!r} is not among the fields {', '.join(self._fields)}")
         return self._fields[name]
+
+    def keys(self) -> KeysView[Any]:
+        return self.data.keys()
 
     def __iter__(self) -> Iterator[Any]:
         return iter(self.data)

@@ -11,7 +11,7 @@ from typing import Any
 from .address import Address
 from .client import Client
 from .driver import Driver
-from .protocol.errors import ReplayError, Unavailable
+from .protocol.errors import InvalidRequest, ReplayError, Unavailable
 from .transport import Transport
 
 _SERVER_MODULES = ("fastapi", "numba", "prometheus_client", "pydantic", "uvicorn", "uvloop")
@@ -84,7 +84,9 @@ def start_server(token: str, settings: dict[str, Any], patience: float = 0.0) ->
         except BaseException:
             stop_server(server)
             raise
-        if server.wait() == _BAD_FLAGS or time.monotonic() >= deadline:
+        if server.wait() == _BAD_FLAGS:
+            raise InvalidRequest(f"the server does not take {' '.join(flags)}; it says why on stderr")
+        if time.monotonic() >= deadline:
             raise Unavailable(f"the server ended with status {server.returncode}; its message is on stderr")
 
 

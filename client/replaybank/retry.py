@@ -104,7 +104,8 @@ class Attempts:
             return 0.0
         left = self._failing_since + self._patience - now
         if left <= 0 or self._wait_is_over() or "CERTIFICATE_VERIFY_FAILED" in str(failure):
-            raise errors.Unavailable(f"cannot reach {self._url}: {failure}") from failure
+            hint = "; is `replaybank serve` running there?" * isinstance(failure, ConnectionRefusedError)
+            raise errors.Unavailable(f"cannot reach {self._url}: {failure}{hint}") from failure
         if self._failures == 9 and WAIT_SLICE < left < math.inf:
             logger.warning("cannot reach %s (%s); trying for another %.0f s", self._url, failure, left)
         return min(left, 0.5, 0.005 * 2 ** min(self._failures, 8)) * random.SystemRandom().uniform(0.5, 1)

@@ -150,7 +150,10 @@ class VectorWriter(Writer):
         self._lanes.reset(checked_mask(envs, "envs", self._num_envs))
 
     def _put(self, packer: Packer, step: Any, priority: Any, skip: Any) -> None:
-        chunk = Chunk(packer.schema, packer.pack_rows(step, self._num_envs))
+        try:
+            chunk = Chunk(packer.schema, packer.pack_rows(step, self._num_envs))
+        except InvalidRequest as error:
+            raise InvalidRequest(f"{error} (the writer has num_envs={self._num_envs})") from None
         if priority is not None:
             self._calls.require_priorities()
             chunk.priorities[:] = spread_priorities(priority, self._num_envs)

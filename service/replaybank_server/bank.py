@@ -186,4 +186,5 @@ class Bank:
     def _absence(self, name: str) -> str:
         self._require_readable(name)
         others = f"; there are {', '.join(sorted(self.hosted)[:10])}" if self.hosted else ""
+        others += f" and {len(self.hosted) - 10} more" * (len(self.hosted) > 10)
         return f"there is no buffer '{name}'{others}"

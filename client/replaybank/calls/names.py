@@ -6,7 +6,7 @@ import secrets
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, TypedDict, Unpack
 
-from ..protocol.errors import NotFound, ReplayError
+from ..protocol.errors import InvalidRequest, NotFound, ReplayError
 from ..protocol.schema import Schema
 from ..retry import Call, Reply, checked_timeout
 from ..sequences import Sequences
@@ -15,6 +15,10 @@ from .shards import merge_infos, split_settings
 from .steps import Steps, ask_each, ask_those_up
 
 logger = logging.getLogger("replaybank")
+
+_ELSEWHERE = dict.fromkeys(("n_step", "gamma", "batch_size"), "pass it to sample or batches") | {
+    "beta": "pass it to batch.weights"
+}
 
 
 class Settings(TypedDict, total=False):
@@ -36,11 +40,16 @@ class Settings(TypedDict, total=False):
 
 
 def create(shards: int, name: str, capacity: int, **settings: Unpack[Settings]) -> Steps[BufferCalls]:
+    for unknown in sorted(settings.keys() - Settings.__annotations__.keys()):
+        hint = _ELSEWHERE.get(unknown) or f"the settings are {', '.join(Settings.__annotations__)}"
+        raise InvalidRequest(f"create has no setting '{unknown}': {hint}")
     message: dict[str, Any] = {**settings, "capacity": capacity, "nonce": secrets.token_hex(8)}
     if settings.get("schema") is not None:
         message["schema"] = Schema.declare(settings["schema"]).describe()
     if isinstance(sequences := settings.get("sequences"), Sequences):
         message["sequences"] = dataclasses.asdict(sequences)
+    elif not isinstance(sequences, dict | None):
+        raise InvalidRequest(f"sequences must be like rb.Sequences(length=64), not {sequences!r}")
     path = buffer_path(name)
     outcomes = yield {shard: Call("PUT", path, part) for shard, part in enumerate(split_settings(message, shards))}
     made = {shard: outcome for shard, outcome in outcomes.items() if not isinstance(outcome, ReplayError)}
@@ -49,6 +58,8 @@ def create(shards: int, name: str, capacity: int, **settings: Unpack[Settings]) 
             if made and settings.get("if_exists", "error") == "error":
                 yield dict.fromkeys(made, Call("DELETE", path))  # Leaves no half-made buffer.
             raise outcome
+    for key, (old, new) in made[0].pop("retuned").items():
+        logger.warning("resuming buffer '%s' changed %s from %s to %s", name, key, old, new)
     return BufferCalls(merge_infos(made, shards), shards)
 
 

@@ -58,7 +58,12 @@ class Field:
     def conform(self, value: Any, leading: tuple[int, ...], name: str) -> Array:
         """`value` as this field's dtype, refused unless its shape is `leading` followed by the field's."""
         what = f"field '{name}'"
-        array = as_array(value, what)
+        try:
+            array = as_array(value, what)
+        except InvalidRequest:
+            if leading and self.shape and isinstance(value, list) and len({_length(row) for row in value} - {None}) > 1:
+                raise InvalidRequest(f"{what} has rows of unequal length{self._hint_at_varying()}") from None
+            raise
         if array.shape != leading + self.shape:
             rows = f", so {leading[0]} rows have shape {leading + self.shape}" if leading else ""
             found = array.shape[len(leading) :]
@@ -67,9 +72,12 @@ class Field:
                 and len(found) == len(self.shape) > 0
                 and found[1:] == self.shape[1:]
             ):
-                rows += f"; if its length varies, declare it as Field({(None, *self.shape[1:])}, '{self.dtype}')"
+                rows += self._hint_at_varying()
             raise InvalidRequest(f"{what} has shape {array.shape}, but the buffer stores {self.shape}{rows}")
         return cast(array, self.dtype, what)
+
+    def _hint_at_varying(self) -> str:
+        return f"; if its length varies, declare it as Field({(None, *self.shape[1:])}, '{self.dtype}')"
 
     def to_bytes(self, value: Any, name: str) -> bytes:
         """One value of a field whose length varies."""

@@ -23,7 +23,7 @@ def name_of(path: Path) -> str:
 def flatten(tree: Any, is_leaf: IsLeaf = lambda name, branch: False) -> dict[str, tuple[Path, Any]]:
     """Each leaf's path and value by name. `is_leaf` can declare a dict or tuple to be a value."""
     if not isinstance(tree, Mapping):
-        raise InvalidRequest(f"expected a dict of fields, got {type(tree).__name__}")
+        raise InvalidRequest(f"expected a dict of fields, got {type(tree).__name__}; a writer takes steps one by one")
     found: dict[str, tuple[Path, Any]] = {}
     for name, path, value in _walk(tree, "", (), is_leaf):
         if name in found:

@@ -13,6 +13,7 @@ from replaybank.protocol.limits import format_size
 from replaybank.protocol.wire import Bytes
 
 from ..bank import Bank
+from ..core.settings import RoleNames
 from .codecs import JSON, Codec, codec_named
 from .guard import Headers
 from .routes import Context, Route
@@ -127,6 +128,9 @@ def _explain(error: ValidationError) -> str:
     faults = []
     for fault in error.errors(include_url=False)[:5]:
         place, message = ".".join(map(str, fault["loc"])), fault["msg"].removeprefix("Value error, ")
+        if fault["type"] == "extra_forbidden":
+            roles = ", ".join(RoleNames.__annotations__)
+            message = f"the roles are {roles}" if fault["loc"][0] == "roles" else "no such field; /docs lists them"
         given = f" (got {fault['input']!r:.40})" if isinstance(fault["input"], int | float | str) else ""
         faults.append(f"{place}: {message}{given}" if place else message)
     return "; ".join(faults)

@@ -87,9 +87,13 @@ async def list_buffers(context: Context, request: messages.Message) -> Reply:
 
 @route("PUT", BUFFER, messages.Create)
 async def create(context: Context, request: messages.Create) -> Reply:
-    """Makes a buffer and gives its info."""
+    """Makes a buffer and gives its info, with `retuned`: the old and new values that resuming changed."""
     schema = None if request.fields is None else Schema.parse(request.fields)
-    return _describe(context, context.bank.create(context.name, request, schema, request.if_exists, request.nonce))
+    old = context.bank.hosted.get(context.name) if request.if_exists == "resume" else None
+    before, after = (old.buffer.settings if old else request).describe(), request.describe()
+    hosted = context.bank.create(context.name, request, schema, request.if_exists, request.nonce)
+    retuned = {key: (value, after[key]) for key, value in before.items() if value != after[key]}
+    return _describe(context, hosted) | {"retuned": retuned}
 
 
 @route("GET", BUFFER, messages.Find)

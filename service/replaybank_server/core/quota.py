@@ -30,7 +30,12 @@ class Quota:
 
     def make_store(self, buffer: Buffer, schema: Schema) -> Store:
         blueprint = Blueprint(buffer.settings, schema)
-        self._budget.check(self.holder, _fixed_bytes(blueprint))
+        try:
+            self._budget.check(self.holder, _fixed_bytes(blueprint))
+        except OutOfSpace as error:
+            widest = max(schema.columns.values(), key=lambda column: column.size)
+            hint = ", and if it holds images, uint8 would be stored once and compressed" * (len(widest.shape) > 1)
+            raise OutOfSpace(f"{error}; its largest field is '{widest.name}', {widest.field}{hint}") from None
         # With room to spare: recovery may code the same frames against other keys, and must still fit them.
         return Store(blueprint, buffer.base, self._budget.limit * 9 // 8 + 2**24)
 
