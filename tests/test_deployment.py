@@ -122,7 +122,7 @@ def test_without_extras_only_the_client_is_installed(wheel, client, tmp_path):
     output(*PIP, "--python", python, "install", "--no-compile", wheel)
     packages = {package["name"] for package in json.loads(output(*PIP, "--python", python, "list", "--format=json"))}
     assert {"replaybank", "numpy"} <= packages
-    assert not packages & {"fastapi", "gymnasium", "llvmlite", "numba", "pydantic", "tqdm", "uvicorn", "uvloop"}
+    assert not packages & {"fastapi", "gymnasium", "llvmlite", "numba", "pydantic", "torch", "uvicorn", "uvloop"}
 
     refused = run(command, "serve", "--port=0", cwd=tmp_path)
     assert refused.returncode == 1 and "'server' extra" in refused.stderr and "Traceback" not in refused.stderr
