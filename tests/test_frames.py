@@ -193,3 +193,16 @@ def test_two_first_appends_of_frames_that_race(client):
 )
 def test_how_fields_split(shape, stack):
     assert stack_of(shape) == stack
+
+
+def test_fields_that_only_look_related_are_kept_apart(circular):
+    frames, buffer = film(9, (40, 40)), circular()
+    steps = [
+        {"obs": frames[n : n + 4], "next_obs": np.moveaxis(frames[n : n + 4], 0, -1).reshape(40, 40, 4), "x": frames[n]}
+        for n in (0, 0, 1, 3, 4)
+    ]
+    steps[1]["next_obs"] = steps[1]["obs"].reshape(40, 40, 4)  # The same bytes, split another way.
+    with buffer.writer() as writer:
+        for step in steps:
+            writer.add(step | {"x": step["x"].tolist()} if step is steps[-1] else step)
+    np.testing.assert_equal(buffer.at(slice(None)).data, {name: [step[name] for step in steps] for name in steps[0]})

@@ -56,7 +56,7 @@ class Hosted:
         def obstacle() -> str | None:
             return None if buffer.receipts.find(writer, sequence) else self._why_not_append()
 
-        if obstacle():
+        if self._why_not_append() and obstacle():
             prepare_append(buffer, chunk)  # So that a bad request is not kept waiting.
             await self.waiters.until_clear("append", None, obstacle, caller)
         if receipt := buffer.receipts.find(writer, sequence):

@@ -114,21 +114,21 @@ class BufferCalls:
     def append(
         self, rows: Any, priorities: Any, stream: str | None, timeout: float | None, down: Container[int] = ()
     ) -> Steps[Array]:
-        def attempt(*, exact: bool) -> Steps[Array]:
-            chunk = self._pack(rows, priorities)
-            return self.append_chunk(chunk, self._place(chunk, stream, down), timeout, exact=exact)
-
         try:
-            return (yield from attempt(exact=self.schema is not None and self.shards == 1))
+            chunk, exact = self._pack(rows, priorities), self.schema is not None and self.shards == 1
+            return (yield from self.append_chunk(chunk, self._place(chunk, stream, down), timeout, exact=exact))
         except (InvalidRequest, Conflict) as error:
             known = self.schema, self.kind
             yield from self.refresh()  # The buffer may have been made or replaced since we last looked.
             if isinstance(error, InvalidRequest) and known == (self.schema, self.kind):
                 raise
-        return (yield from attempt(exact=False))
+        chunk = self._pack(rows, priorities)
+        return (yield from self.append_chunk(chunk, self._place(chunk, stream, down), timeout))
 
     def _place(self, chunk: Chunk, stream: str | None, down: Container[int]) -> int:
-        if stream is None:
+        if stream is None and self.shards == 1:
+            shard = 0
+        elif stream is None:
             turns = [(self._turn + step) % self.shards for step in range(1, self.shards + 1)]
             shard = self._turn = next((turn for turn in turns if turn not in down), turns[0])
         else:

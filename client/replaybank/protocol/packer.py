@@ -29,21 +29,24 @@ class Packer:
             for column in group.columns
         }
         self._plan = [
-            (column.dtype, None if column.pooled else column.shape, _quick_packers(column), column)
+            (column.dtype, None if column.pooled else column.shape, self._packers(column), column)
             for column in schema.columns.values()
         ]
         self._padding = bytes(schema.width - schema.used_bytes)
 
     @property
     def block_bytes(self) -> int:
-        return sum([builder.nbytes for builder in self._builders])
+        size = 0
+        for builder in self._builders:  # A writer asks at every step, and this is quicker than `sum`.
+            size += builder.nbytes
+        return size
 
     def pack_step(self, step: Any, prefix: bytes) -> bytes:
         """The same bytes as `pack_rows` gives for one row, at a fraction of the cost of a NumPy call per field."""
         parts = [prefix]
         for value, (dtype, shape, packers, column) in zip(self.schema.values(step), self._plan):  # noqa: B905
             kind = type(value)
-            if kind is np.ndarray and value.dtype == dtype and value.shape == shape:
+            if kind is np.ndarray and value.shape == shape and value.dtype == dtype:
                 parts.append(value.tobytes())
                 continue
             if kind in packers:
@@ -64,8 +67,15 @@ class Packer:
             count = count_rows(values[0], next(iter(schema.columns)))
         if count > MAX_BATCH_ROWS or count * (PREFIX_BYTES + schema.width) > MAX_REPLY_BYTES:
             raise InvalidRequest(f"{count:,} rows are over the limit of {MAX_BATCH_ROWS:,} rows or 2 GiB at once")
-        pairs = zip(values, schema.columns.values(), strict=True)
-        arrays = [self._pack_column(value, column, count) for value, column in pairs]
+        arrays = [
+            value
+            if type(value) is np.ndarray
+            and value.dtype == dtype
+            and shape is not None
+            and value.shape == (count, *shape)
+            else self._pack_column(value, column, count)
+            for value, (dtype, shape, _, column) in zip(values, self._plan, strict=True)
+        ]
         rows = np.zeros((count, PREFIX_BYTES + schema.width), np.uint8)
         records = rows.view(schema.record)[:, 0]
         records["priority"] = NO_PRIORITY
@@ -95,16 +105,18 @@ class Packer:
         finally:
             self.clear()
 
+    def _packers(self, column: Column) -> dict[type, Callable[[Any], bytes]]:
+        if column.stack is None:
+            return _quick_packers(column)
+        builder, camera = self._builder_of[column.name], column.name.removeprefix("next_")
+        return {np.ndarray: builder.stack_packer(column.field.shape, column.stack, column.offset // 4, camera)}
+
     def _pack_value(self, value: Any, column: Column) -> bytes:
-        name, field, stack = column.name, column.field, column.stack
+        name, field = column.name, column.field
         if field.varies:
             return struct.pack("<i", self._builder_of[name].add_value(field.to_bytes(value, name)))
-        if type(value) is not np.ndarray or value.shape != field.shape or value.dtype != field.dtype:
-            value = field.conform(value, (), name)
-        if stack is None:
-            return value.tobytes()
-        numbers = self._builder_of[name].add_stack(value, stack, column.offset // 4)
-        return struct.pack(f"<{len(numbers)}i", *numbers)
+        value = field.conform(value, (), name)
+        return self._packers(column)[np.ndarray](value) if column.stack else value.tobytes()
 
     def _pack_column(self, value: Any, column: Column, count: int) -> Any:
         name, field, stack = column.name, column.field, column.stack

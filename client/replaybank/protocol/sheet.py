@@ -1,6 +1,8 @@
 """The blocks that a chunk's rows refer to: frames, or values of variable length. Each distinct one comes once."""
 
 import struct
+from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -18,6 +20,8 @@ ENTRY = np.dtype([("digest", "<u8", 2), ("size", "<i4"), ("key", "<i4")])
 # Keys have digests of their own kind. So a frame that is stored as a difference never has to serve as a key.
 KEY_SEED = 1
 
+_ENTRY_BYTES = ENTRY.itemsize
+_PIXEL = np.dtype(np.uint8)
 _pack_entry = struct.Struct("<16sii").pack
 _compress: Any = cramjam.lz4.compress_block
 _WORTH_IT = 0.9
@@ -65,10 +69,10 @@ class SheetBuilder:
 
     def __init__(self, frame_bytes: int) -> None:
         self._frame_bytes = frame_bytes
-        self._coders: dict[int, _Coder] = {}
+        self._coders: defaultdict[int, _Coder] = defaultdict(_Coder)  # Frames at one place in a row look alike.
         self._numbers: dict[bytes, int] = {}
         self._blocks: list[Block] = []
-        self._stacks: dict[tuple[Stack, bytes], list[int]] = {}
+        self._last_stacks: dict[tuple[str, Stack], list[bytes]] = {}  # Each camera's pixels and numbers.
         self._previous: dict[bytes, Block] = {}
         self.nbytes = 0
 
@@ -76,31 +80,35 @@ class SheetBuilder:
         return len(self._blocks)
 
     def add_frames(self, frames: memoryview, first_place: int, places: int) -> list[int]:
-        """`frames` cycle through `places` positions of a row. Those at one position look alike, and share a coder."""
-        numbers, size, found = self._numbers, self._frame_bytes, []
-        for start in range(0, len(frames), size):
-            frame = frames[start : start + size]
-            digest = digest_of(frame)
-            number = numbers.get(digest)
-            if number is None:
-                block = self._previous.get(digest)
-                if block is None:
-                    place = first_place + start // size % places
-                    coder = self._coders.get(place) or self._coders.setdefault(place, _Coder())
-                    block = coder.encode(frame, digest)
-                number = self._add(block)
-            found.append(number)
-        return found
+        """`frames` cycle through `places` positions of a row."""
+        size = self._frame_bytes
+        starts = range(0, len(frames), size)
+        return [self._add_frame(frames[at : at + size], first_place + at // size % places) for at in starts]
 
-    def add_stack(self, value: Array, stack: Stack, first_place: int) -> list[int]:
-        """One row's value."""
-        if stack.inner == 1:
-            return self.add_frames(stack.split(value), first_place, stack.outer)
-        # Splitting these is dear, and a step's `obs` is the last step's `next_obs`.
-        whole = stack, digest_of(value.ravel().data)
-        if whole not in self._stacks:
-            self._stacks[whole] = self.add_frames(stack.split(value), first_place, stack.frames)
-        return self._stacks[whole]
+    def stack_packer(self, shape: tuple[int, ...], stack: Stack, place: int, camera: str) -> Callable[[Array], bytes]:
+        """From one row's value to its numbers as int32. It raises struct.error for another shape or dtype.
+
+        Mostly a value is `camera`'s last stack, or that moved on by a frame, and comparing is quicker than hashing.
+        """
+        last, size = self._last_stacks.setdefault((camera, stack), [b"", b""]), stack.frame_bytes
+        slides, newest_place = stack.inner == 1 and stack.outer > 1, place + stack.outer - 1
+        pack_all = struct.Struct(f"<{stack.frames}i").pack
+
+        def pack(value: Array) -> bytes:
+            if value.shape != shape or value.dtype != _PIXEL:
+                raise struct.error
+            previous, numbers = last
+            if previous and value.flags.c_contiguous and previous.startswith(value):  # type: ignore[arg-type]
+                return numbers
+            data = value.tobytes()
+            if slides and previous and data.startswith(memoryview(previous)[size:]):
+                numbers = numbers[4:] + self._add_frame(memoryview(data)[-size:], newest_place).to_bytes(4, "little")
+            else:
+                numbers = pack_all(*self.add_frames(stack.split(value), place, stack.frames))
+            last[:] = data, numbers
+            return numbers
+
+        return pack
 
     def add_value(self, value: bytes) -> int:
         """0 stands for the empty value."""
@@ -115,23 +123,35 @@ class SheetBuilder:
         return Sheet(np.frombuffer(b"".join(table), ENTRY), np.frombuffer(data, np.uint8))
 
     def keep(self, count: int) -> None:
-        self._stacks = {}
+        self._forget_stacks()
         while len(self._blocks) > count:
             block = self._blocks.pop()
             self._numbers.pop(block.digest, None)
-            self.nbytes -= len(block.data) + ENTRY.itemsize
+            self.nbytes -= len(block.data) + _ENTRY_BYTES
 
     def clear(self) -> None:
         # The next sheet's first stacks overlap this one's last, whose frames need not be compressed again.
         previous = {block.digest: block for block in self._blocks[-256:] if len(block.data) < self._frame_bytes}
-        self._numbers, self._stacks, self._blocks, self._previous, self.nbytes = {}, {}, [], previous, 0
+        self._forget_stacks()
+        self._numbers, self._blocks, self._previous, self.nbytes = {}, [], previous, 0
+
+    def _forget_stacks(self) -> None:
+        for last in self._last_stacks.values():
+            last[0] = b""
+
+    def _add_frame(self, frame: memoryview, place: int) -> int:
+        digest = digest_of(frame)
+        return self._numbers.get(digest) or self._add(
+            self._previous.get(digest) or self._coders[place].encode(frame, digest)
+        )
 
     def _add(self, block: Block) -> int:
-        if block.key and block.key.digest not in self._numbers:
-            self._add(block.key)
+        digest, data, key = block
+        if key and key.digest not in self._numbers:
+            self._add(key)
         self._blocks.append(block)
-        self.nbytes += len(block.data) + ENTRY.itemsize
-        number = self._numbers[block.digest] = len(self._blocks)
+        self.nbytes += len(data) + _ENTRY_BYTES
+        number = self._numbers[digest] = len(self._blocks)
         return number
 
 
@@ -143,20 +163,20 @@ class _Coder:
     """
 
     def __init__(self) -> None:
-        self._key: tuple[Block, Array] | None = None
+        self._key: tuple[Block, Array, int] | None = None
         self._uses = self._spent = 0
         self._rest = 1  # One frame alone, as in a short append, is not worth a key.
         self._raw = False
 
     def encode(self, frame: memoryview, digest: bytes) -> Block:
         if self._key:
-            key, pixels = self._key
-            difference = _compress(np.frombuffer(frame, np.uint8) ^ pixels, store_size=False)
+            key, pixels, key_size = self._key
+            difference = _compress(np.frombuffer(frame, _PIXEL) ^ pixels, store_size=False)
             size = len(difference)
-            if size < len(key.data) and size * self._uses < self._spent:
+            if size < key_size and size * self._uses < self._spent:
                 self._uses += 1
                 self._spent += size
-                return Block(digest, difference, key)
+                return Block._make((digest, difference, key))
             self._key, self._rest = None, _REST_FRAMES * (self._uses < _KEY_PAYS_AFTER)
         resting, self._rest = self._rest > 0, max(self._rest - 1, 0)
         if self._raw and resting:
@@ -169,5 +189,5 @@ class _Coder:
         if resting:
             return Block(digest, plain)
         key = Block(digest_of(frame, KEY_SEED), plain)
-        self._key, self._uses, self._spent = (key, np.array(frame)), 1, len(plain)
+        self._key, self._uses, self._spent = (key, np.array(frame), len(plain)), 1, len(plain)
         return Block(digest, _compress(bytes(len(frame)), store_size=False), key)

@@ -55,13 +55,13 @@ def _check_frames(sheet: Sheet, frame_bytes: int) -> Iterator[None]:
         keys = sheet.entries["key"][first : first + step]
         chosen = np.concatenate([np.unique(keys[(keys > 0) & (keys <= first)]) - 1, np.arange(len(keys)) + first])
         frames = sheet.frames(chosen, starts, frame_bytes).reshape(-1).data
-        claimed = sheet.entries["digest"][chosen].tobytes()
-        roles = zip(is_key[chosen + 1].tolist(), sheet.entries["key"][chosen].tolist(), strict=True)
-        for i, (key, has_key) in enumerate(roles):
-            frame, digest = frames[i * frame_bytes : (i + 1) * frame_bytes], claimed[i * 16 : i * 16 + 16]
-            # A key that no block uses can remain from a step that was refused.
-            if (key or digest_of(frame) != digest) and (has_key or digest_of(frame, KEY_SEED) != digest):
-                _require(False, "a frame does not match its checksum")
+        entries = sheet.entries[chosen]
+        views = [frames[at : at + frame_bytes] for at in range(0, len(frames), frame_bytes)]
+        found = np.frombuffer(b"".join(map(digest_of, views)), "<u8").reshape(-1, 2)
+        # A key that no block uses can remain from a step that was refused, so any mismatch may be one.
+        for i in np.flatnonzero((found != entries["digest"]).any(axis=1) | is_key[chosen + 1]):
+            is_sound_key = not entries["key"][i] and digest_of(views[i], KEY_SEED) == entries["digest"][i].tobytes()
+            _require(is_sound_key, "a frame does not match its checksum")
 
 
 def _check_values(sheet: Sheet, references: Array, group: Group) -> None:

@@ -1,6 +1,6 @@
 """Which rows a sample draws, and with what probability (Schaul et al. 2016)."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -22,6 +22,11 @@ def draw_uniformly(rng: np.random.Generator, head: int, size: int, slots: int, c
     numbers = (rng.random(count) * size).astype(np.int64)
     numbers += head
     return Draw(numbers % slots, np.full(count, 1 / size), 1 / size)
+
+
+def with_defaults(given: Array, default: Any) -> Array:
+    """`given` with each NaN replaced by the largest priority before it, and at least by `default`."""
+    return np.fmin(given, np.fmax(np.fmax.accumulate(given), default))
 
 
 class Priorities:

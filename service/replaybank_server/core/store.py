@@ -12,7 +12,7 @@ from replaybank.protocol.schema import PREFIX_BYTES
 from .blueprint import Blueprint
 from .pool import Pool
 from .ring import Ring
-from .selectors import Draw, Priorities, draw_uniformly
+from .selectors import Draw, Priorities, draw_uniformly, with_defaults
 from .settings import Settings
 from .streams import Streams, Windows
 from .versions import VersionGate
@@ -208,7 +208,7 @@ class Store:
 
     def _link(self, chunk: Chunk, first: int) -> Windows | None:
         count, blueprint = len(chunk), self.blueprint
-        keys = chunk.streams.copy()
+        keys = chunk.streams
         if not np.count_nonzero(keys):
             self.streams.pass_over(first, first + count)
             return None
@@ -216,16 +216,16 @@ class Store:
         rewards = chunk.column(blueprint.reward).astype(np.float64) if blueprint.reward else np.zeros(count)
         if rewards.ndim > 1:
             rewards = rewards.reshape(count, -1).sum(axis=1)
-        return self.streams.link(keys, ends, rewards, first, self.head)
+        return self.streams.link(keys.copy(), ends, rewards, first, self.head)
 
     def _prioritize(self, priorities: Priorities, given: Array, slots: Array, windows: Windows | None) -> None:
-        largest = np.fmax(np.fmax.accumulate(given), self.max_priority)
-        self.max_priority = largest.item(-1)
+        filled = with_defaults(given, self.max_priority)
+        self.max_priority = max(self.max_priority, filled.item(filled.argmax()))
         if self.settings.sequences:
             priorities.values[slots] = np.nan  # Unless an update comes first, it is set when the window is whole.
             slots, completers = windows or (slots[:0], slots[:0])
-            chosen = np.where(np.isnan(given[completers]), priorities.values[slots], given[completers])
-            priorities.values[slots] = np.fmin(chosen, largest[completers])
+            is_new = np.isnan(priorities.values[slots]) | ~np.isnan(given[completers])
+            priorities.values[slots[is_new]] = filled[completers[is_new]]
         else:
-            priorities.values[slots] = np.fmin(given, largest)[len(given) - len(slots) :]
+            priorities.values[slots] = filled[len(given) - len(slots) :]
         self.open(slots)

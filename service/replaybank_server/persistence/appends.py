@@ -14,6 +14,7 @@ from replaybank.protocol.schema import Schema
 from replaybank.protocol.sheet import ENTRY, Sheet
 
 from ..core.kernels import copy_bytes, kernel, reads, writes
+from ..core.selectors import with_defaults
 from ..core.store import Store
 from .records import Kind, Records, record
 
@@ -68,7 +69,7 @@ def join_appends(records: Records, chosen: Array, schema: Schema) -> Appends:
         references += (references > 0) * earlier.repeat(rows)[:, None]
         chunk.sheets += (sheet,)
     given = chunk.priorities
-    given[:] = np.fmin(given, np.fmax(np.fmax.accumulate(given), headers["max_priority"].repeat(rows)))
+    given[:] = with_defaults(given, headers["max_priority"].repeat(rows))
     return Appends(headers, chunk)
 
 
