@@ -116,7 +116,8 @@ def test_windows_of_frames_are_padded_with_blanks(circular, noisy):
     assert np.array_equal(batch["start"], frames[[0, 0]])
 
 
-def test_large_batches_come_through_the_prefetch_threads(prioritized):
+def test_large_batches_come_through_the_prefetch_threads(prioritized, monkeypatch):
+    monkeypatch.setattr("replaybank.prefetch._THREAD_STEP_SECONDS", 0)
     images = np.random.default_rng(0).integers(256, size=(600, 64, 64, 3), dtype=np.uint8)
     buffer = prioritized(600, min_size=600)
     buffer.append({"n": np.arange(600), "image": images})
@@ -206,3 +207,11 @@ def test_fields_that_only_look_related_are_kept_apart(circular):
         for step in steps:
             writer.add(step | {"x": step["x"].tolist()} if step is steps[-1] else step)
     np.testing.assert_equal(buffer.at(slice(None)).data, {name: [step[name] for step in steps] for name in steps[0]})
+
+
+def test_a_later_batch_leaves_an_earlier_one_alone(circular):
+    frames, buffer = film(400, (84, 84)), circular(400)
+    for frame in frames:  # Each through a new handle, so that none is coded against a key and all come in order.
+        buffer.shards[0].append({"frame": frame[None]})
+    first, second = buffer.at(slice(200)), buffer.at(slice(200, 400))
+    assert np.array_equal(first["frame"], frames[:200]) and np.array_equal(second["frame"], frames[200:])

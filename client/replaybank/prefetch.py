@@ -3,6 +3,7 @@
 import logging
 import queue
 import threading
+import time
 import weakref
 from collections import deque
 from collections.abc import Callable
@@ -23,6 +24,8 @@ logger = logging.getLogger("replaybank")
 
 # A smaller batch waits in the socket's buffer and is decoded faster than a thread could hand it over.
 _THREAD_BYTES = 2**22
+# Nor does a thread help a learner whose own step is too short to hide anything behind.
+_THREAD_STEP_SECONDS = 0.001
 _RECEIVERS = 2
 _POLL_SECONDS = 0.1
 
@@ -133,12 +136,14 @@ class _Pipeline:
         self._updates: deque[PriorityUpdate] = deque()
         self._unanswered: deque[PriorityUpdate] = deque()  # Numbered, so that sending them again does no harm.
         self._sender = Sender()
+        self._left_at, self._has_long_step = 0.0, True
         self._lock = threading.RLock()
         self._jobs: queue.SimpleQueue[_Ahead | None] | None = None
 
     def next(self) -> Batch:
         with self._lock:
             asked_earlier = bool(self._in_flight)
+            self._has_long_step = time.monotonic() - self._left_at >= _THREAD_STEP_SECONDS
             while not self._closed:
                 try:
                     if (batch := self._advance()) is not None:
@@ -161,6 +166,7 @@ class _Pipeline:
             if self._jobs is None and self._prefetch and batch.nbytes >= _THREAD_BYTES:
                 self._start_receivers()
             self._request(self._prefetch)
+            self._left_at = time.monotonic()
         return batch
 
     def change(self, **options: Any) -> None:
@@ -202,7 +208,7 @@ class _Pipeline:
             update = self._take_updates()
             ahead = _Ahead(Running(self._driver, self._source.sample(self.call, update)), update, self._batch)
             self._in_flight.append(ahead)
-            if self._jobs:
+            if self._jobs and self._has_long_step:
                 ahead.hand_to(self._jobs)
 
     def _start_receivers(self) -> None:

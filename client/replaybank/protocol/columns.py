@@ -64,13 +64,15 @@ def read_columns(layout: Layout, reply: dict[str, Any]) -> dict[str, Any]:
         else:
             frames = sheet["raw"].reshape(-1, group.frame_bytes)
         numbers = np.concatenate([values[column.name].reshape(-1) for column in group.columns])
-        in_order = len(numbers) == len(frames) and bool((numbers == np.arange(1, len(frames) + 1)).all())
+        in_order = (
+            "raw" in sheet and len(numbers) == len(frames) and bool((numbers == np.arange(1, len(frames) + 1)).all())
+        )
         values |= {c.name: frames_at(frames, values[c.name], c, in_order=in_order) for c in group.columns}
     return values
 
 
 def frames_at(frames: Array, numbers: Array, column: Column, *, in_order: bool = False) -> Array:
-    """A column of images. Number 0 is a blank frame. `in_order` says that no frame is used twice or out of turn."""
+    """A column of images. Number 0 is a blank frame. With `in_order`, `frames` is ours and is used once, in turn."""
     assert column.stack is not None
     shape, flat = numbers.shape[:-1] + column.field.shape, numbers.reshape(-1)
     if not len(frames) or not len(flat):

@@ -2,6 +2,7 @@
 
 import math
 import struct
+import threading
 from typing import NamedTuple
 
 import cramjam
@@ -16,9 +17,26 @@ _MIN_FRAME_BYTES = 256
 _MAX_FRAME_BYTES = 2**22  # The largest block of the LZ4 frame format.
 _MAX_CHANNELS = 32
 _MAX_FRAMES = 4096
+_SCRATCH_BYTES = 2**27
 _BYTE_SHIFTS = np.array([[0], [8], [16], [24]], np.uint32)
 
 RAW_BLOCK = 2**31  # In a block's header: its bytes are not compressed.
+
+
+class _Scratch(threading.local):
+    """Memory that is used again: the system takes as long to provide fresh pages as decoding takes to fill them."""
+
+    kept = np.empty(0, np.uint8)
+
+    def take(self, size: int) -> Array:
+        if size > _SCRATCH_BYTES:
+            return np.empty(size, np.uint8)
+        if size > len(self.kept):
+            self.kept = np.empty(size * 5 // 4, np.uint8)
+        return self.kept[:size]
+
+
+_scratch = _Scratch()
 
 
 class Stack(NamedTuple):
@@ -80,8 +98,11 @@ def lz4_header(frame_bytes: int) -> bytes:
 
 
 def decode_frames(lz4: bytes | Array, keys: Array, frame_bytes: int) -> Array:
-    """All blocks of one LZ4 frame, in one call. Block i is a difference from block `keys[i] - 1`, unless that is -1."""
-    frames = np.empty((len(keys), frame_bytes), np.uint8)
+    """All blocks of one LZ4 frame, in one call. Block i is a difference from block `keys[i] - 1`, unless that is -1.
+
+    The result lasts until this thread's next call.
+    """
+    frames, masks = _scratch.take(2 * len(keys) * frame_bytes).reshape(2, len(keys), frame_bytes)
     try:
         decoded = cramjam.lz4.decompress_into(lz4, frames.reshape(-1))  # type: ignore[arg-type]
     except cramjam.DecompressionError as error:
@@ -89,7 +110,7 @@ def decode_frames(lz4: bytes | Array, keys: Array, frame_bytes: int) -> Array:
     if decoded != frames.size:
         raise InvalidRequest("a compressed frame is damaged: it has the wrong length")
     if keys.any():
-        masks = frames.take(keys - 1, axis=0)
+        frames.take(keys - 1, axis=0, out=masks, mode="wrap")
         masks[keys == 0] = 0
         frames ^= masks
     return frames
