@@ -6,8 +6,8 @@ from benchmarks.contestants import CPPRB, REVERB
 from benchmarks.results import Results
 
 _COLOURS = {REVERB: "#2f6fdb", CPPRB: "#d9820b"}
-_LEFT, _TOP, _DECADE, _ROW = 170, 56, 130, 30
-_DECADES = range(-1, 4)
+_LEFT, _TOP, _DECADE, _ROW = 130, 56, 112, 30
+_DECADES = range(-2, 4)
 
 
 def as_svg(results: Results) -> str:
