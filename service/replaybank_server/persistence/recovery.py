@@ -116,7 +116,7 @@ class Replay:
         if kind == Kind.TALLY:
             state.restore_tally(buffer, message)
         elif kind == Kind.CLEAR:
-            buffer.clear(message.get("request", 0))
+            buffer.clear(message["request"])
         elif kind == Kind.OVERWRITE:
             self._admit(chunk := Chunk.from_message(message["packed"]))
             buffer.overwrite(message["ids"], chunk)
