@@ -81,9 +81,7 @@ class _Ahead:
     def batch(self) -> Batch | None:
         """None if it has not come within a moment."""
         if self._outcome is None:
-            if not self._running.done:
-                self._running.advance(_POLL_SECONDS)
-            return self._make(self._running.finish()) if self._running.done else None
+            return self._poll()
         try:
             outcome = self._outcome.get(timeout=_POLL_SECONDS)
         except queue.Empty:
@@ -101,12 +99,16 @@ class _Ahead:
         assert self._outcome is not None
         try:
             while not self._abandoned:
-                if self._running.done:
-                    return self._outcome.put(self._make(self._running.finish()))
-                self._running.advance(_POLL_SECONDS)
+                if (batch := self._poll()) is not None:
+                    return self._outcome.put(batch)
         except Exception as error:
             self._outcome.put(error)
         self._running.abandon()
+
+    def _poll(self) -> Batch | None:
+        if not self._running.done:
+            self._running.advance(_POLL_SECONDS)
+        return self._make(self._running.finish()) if self._running.done else None
 
 
 def _receive(jobs: "queue.SimpleQueue[_Ahead | None]") -> None:

@@ -59,7 +59,7 @@ class Exchange:
 
     @property
     def wants_connection(self) -> bool:
-        """Whether `poll` is stuck until someone who may block has put a connection into the pool."""
+        """Whether `poll` can go on only if it may open a connection, which blocks."""
         return self._connection is None and not self._transport.idle and time.monotonic() >= self._retry_at
 
     def start(self) -> None:

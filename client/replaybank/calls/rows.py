@@ -9,7 +9,7 @@ import msgpack
 import numpy as np
 
 from ..forks import restart_in_children
-from ..protocol.arrays import Array, as_array, checked_ids, checked_positions, checked_priorities
+from ..protocol.arrays import Array, as_array, checked_ids, checked_positions, checked_priorities, require_prioritized
 from ..protocol.chunk import Chunk
 from ..protocol.errors import Conflict, InvalidRequest
 from ..protocol.limits import checked_name
@@ -104,8 +104,7 @@ class BufferCalls:
         return up[(yield from ask_one(up[0], Call("POST", f"{self.path}/ticket")))["ticket"] % len(up)]
 
     def require_priorities(self) -> None:
-        if self.kind != "prioritized":
-            raise InvalidRequest(f"buffer '{self.name}' is {self.kind}: for priorities create it as kind='prioritized'")
+        require_prioritized(self.name, self.kind)
 
     def schema_for(self, tree: Any, *, batched: bool) -> Schema:
         """The buffer's schema if it is known. Otherwise a proposal, which the server takes or converts from."""

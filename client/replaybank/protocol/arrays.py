@@ -91,6 +91,11 @@ def checked_mask(value: Any, what: str, count: int) -> Array:
     return mask if mask.ndim else np.full(count, mask)
 
 
+def require_prioritized(name: str, kind: str) -> None:
+    if kind != "prioritized":
+        raise InvalidRequest(f"buffer '{name}' is {kind}: for priorities create it as kind='prioritized'")
+
+
 def checked_priorities(value: Any, count: int) -> Array:
     """A new float64 array of `count` valid priorities. A column of shape (count, 1) is accepted."""
     array = as_array(value, "priorities")

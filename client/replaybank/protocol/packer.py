@@ -55,7 +55,7 @@ class Packer:
                     continue
                 except (struct.error, OverflowError):
                     pass  # `conform` explains it.
-            parts.append(self._pack_value(value, column))
+            parts.append(self._pack_value(value, column, packers))
         parts.append(self._padding)
         return b"".join(parts)
 
@@ -111,12 +111,12 @@ class Packer:
         builder, camera = self._builder_of[column.name], column.name.removeprefix("next_")
         return {np.ndarray: builder.stack_packer(column.field.shape, column.stack, column.offset // 4, camera)}
 
-    def _pack_value(self, value: Any, column: Column) -> bytes:
+    def _pack_value(self, value: Any, column: Column, packers: dict[type, Callable[[Any], bytes]]) -> bytes:
         name, field = column.name, column.field
         if field.varies:
             return struct.pack("<i", self._builder_of[name].add_value(field.to_bytes(value, name)))
         value = field.conform(value, (), name)
-        return self._packers(column)[np.ndarray](value) if column.stack else value.tobytes()
+        return packers[np.ndarray](value) if column.stack else value.tobytes()
 
     def _pack_column(self, value: Any, column: Column, count: int) -> Any:
         name, field, stack = column.name, column.field, column.stack

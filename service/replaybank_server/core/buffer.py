@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from replaybank.protocol.arrays import Array
+from replaybank.protocol.arrays import Array, require_prioritized
 from replaybank.protocol.chunk import Chunk
 from replaybank.protocol.errors import InvalidRequest, NotFound
 from replaybank.protocol.limits import MAX_BATCH_ROWS, MAX_REPLY_BYTES, MAX_SHARDS, SHARD_ID_BITS, format_size
@@ -223,10 +223,7 @@ class Buffer:
         return rows * self.store.schema.raw_bytes if self.store else 0
 
     def require_priorities(self) -> None:
-        if self.settings.kind != "prioritized":
-            raise InvalidRequest(
-                f"buffer '{self.name}' is {self.settings.kind}: for priorities create it as kind='prioritized'"
-            )
+        require_prioritized(self.name, self.settings.kind)
 
     def _tally(self, counter: str, ids: Array, applied: int) -> Reply:
         self.counters[counter] += applied

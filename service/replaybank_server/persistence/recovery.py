@@ -136,8 +136,8 @@ class Replay:
         if message["first"] > self.store.end:
             self._pass_gap_in_snapshot(message["first"])
         self.reach(message["first"])
-        self._admit(Chunk.from_message(message["packed"]))
-        snapshot.restore_rows(self.store, message)
+        self._admit(chunk := Chunk.from_message(message["packed"]))
+        snapshot.restore_rows(self.store, chunk, message)
 
     def _pass_gap_in_snapshot(self, number: int) -> None:
         self.skip_to(number)  # The rows between were evicted while the snapshot was written.

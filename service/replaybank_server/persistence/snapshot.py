@@ -69,8 +69,7 @@ def _rows_record(store: Store, first: int, stop: int) -> list[Any]:
     return message_record(Kind.ROWS, message)
 
 
-def restore_rows(store: Store, message: Message) -> None:
-    chunk = Chunk.from_message(message["packed"])
+def restore_rows(store: Store, chunk: Chunk, message: Message) -> None:
     slots = store.place(chunk)
     store.streams.links[slots] = message["links"].view(LINK)
     if store.priorities:
