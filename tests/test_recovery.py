@@ -1,8 +1,11 @@
 """What recovery gives, against the buffer that wrote the files."""
 
 import asyncio
+import itertools
+import os
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -14,12 +17,30 @@ from replaybank_server.core.buffer import Wanted
 from replaybank_server.persistence.salvage import salvage
 from stored.sample import check
 
+SEEDS = int(os.environ.get("RECOVERY_SEEDS", 6))
+
 
 @pytest.fixture(autouse=True)
 def small_segments(monkeypatch):
     monkeypatch.setattr("replaybank_server.persistence.journal.SEGMENT_BYTES", 5000)
     monkeypatch.setattr("replaybank_server.persistence.snapshot._SLICE_BYTES", 1000)
     monkeypatch.setattr("os.fsync", lambda descriptor: None)
+
+
+@pytest.fixture(autouse=True)
+def no_threads_or_clock(monkeypatch):
+    """The seed alone decides how changes and disk work interleave."""
+
+    async def in_a_later_turn(function, *arguments, **options):
+        await asyncio.sleep(0)
+        result = function(*arguments, **options)
+        await asyncio.sleep(0)
+        return result
+
+    clock = SimpleNamespace(monotonic=itertools.count(step=0.1).__next__)
+    monkeypatch.setattr("asyncio.to_thread", in_a_later_turn)
+    monkeypatch.setattr("replaybank_server.persistence.journal.time", clock)
+    monkeypatch.setattr("replaybank_server.persistence.snapshot.time", clock)
 
 
 async def live(bank, settings, rng, actions):
@@ -29,8 +50,9 @@ async def live(bank, settings, rng, actions):
         if rng.random() < 0.03 and hosted.buffer.store and not hosted.buffer.queue:
             compaction = asyncio.create_task(hosted.journal.compact())
             while not compaction.done():  # The buffer changes under the snapshot.
-                await asyncio.wait([compaction], timeout=1e-4)
-                await act(hosted, rng)
+                await asyncio.sleep(0)
+                if rng.random() < 0.3:
+                    await act(hosted, rng)
             compaction.result()
         elif rng.random() < 0.1:
             await hosted.journal.keep_up()
@@ -39,7 +61,7 @@ async def live(bank, settings, rng, actions):
 
 
 @pytest.mark.parametrize("settings", SETTINGS)
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(SEEDS))
 def test_recovery_gives_the_same_buffer(tmp_path, settings, seed):
     rng, expected = np.random.default_rng(seed), None
     for _ in range(8):
@@ -49,6 +71,26 @@ def test_recovery_gives_the_same_buffer(tmp_path, settings, seed):
                 np.testing.assert_equal(contents(bank.hosted["a"].buffer), expected)
             expected = asyncio.run(live(bank, settings, rng, rng.integers(1, 80)))
     assert len(list(tmp_path.glob("buffers/*/*"))) < 12
+
+
+def test_a_priority_given_with_a_step_outlives_an_older_checkpoint(tmp_path):
+    async def append(hosted, priority):
+        chunk = chunk_of({"terminated": [False]})
+        chunk.streams[:], chunk.priorities[:] = 4, priority
+        return (await hosted.append(chunk, 0, 0, CALLER))["first_id"]
+
+    async def write(hosted):
+        unfinished = await append(hosted, np.nan)
+        hosted.update_priorities(np.array([unfinished]), np.array([6.8]))
+        await hosted.journal.keep_up(closing=True)
+        await append(hosted, 0.5)
+        await hosted.journal.keep_up(closing=True)
+
+    with OpenBank(tmp_path) as bank:
+        asyncio.run(write(create(bank, {"capacity": 9, "kind": "prioritized", "sequences": {"length": 2}})))
+        assert contents(bank.hosted["a"].buffer)["priorities"][0] == 0.5
+    with OpenBank(tmp_path) as bank:
+        assert contents(bank.hosted["a"].buffer)["priorities"][0] == 0.5
 
 
 def history(path, settings, actions):

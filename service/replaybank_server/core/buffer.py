@@ -71,6 +71,10 @@ class Buffer:
     def size(self) -> int:
         return self.end - self.head + (self.queue.front_rows if self.queue else 0)
 
+    @property
+    def priority_changes(self) -> int:
+        return self.store.priority_changes if self.store and self.settings.kind == "prioritized" else 0
+
     def retune(self, settings: Settings) -> None:
         if settings.seed != self.settings.seed:
             self._rng = _generator(settings)

@@ -33,6 +33,7 @@ class Store:
         self.pool_limit = pool_limit
         self.streams = Streams(self.slots, self.settings.sequences)
         self.head = self.end = 0
+        self.priority_changes = 0  # Those that replaying the appends would not repeat.
         self.clear()
 
     @property
@@ -137,6 +138,7 @@ class Store:
         assert self.priorities is not None
         applied, largest = self.priorities.update(ids, priorities, self.base, self.head, self.end)
         self.max_priority = max(self.max_priority, largest)
+        self.priority_changes += applied
         return applied
 
     def overwrite(self, ids: Array, chunk: Chunk) -> int:
@@ -224,7 +226,10 @@ class Store:
         if self.settings.sequences:
             priorities.values[slots] = np.nan  # Unless an update comes first, it is set when the window is whole.
             slots, completers = windows or (slots[:0], slots[:0])
-            is_new = np.isnan(priorities.values[slots]) | ~np.isnan(given[completers])
+            was_updated, is_given = ~np.isnan(priorities.values[slots]), ~np.isnan(given[completers])
+            # The last checkpoint may hold the value that is replaced here, and recovery lays that over the appends.
+            self.priority_changes += int(np.count_nonzero(was_updated & is_given))
+            is_new = is_given | ~was_updated
             priorities.values[slots[is_new]] = filled[completers[is_new]]
         else:
             priorities.values[slots] = filled[len(given) - len(slots) :]

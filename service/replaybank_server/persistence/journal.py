@@ -35,7 +35,7 @@ class Journal:
         self._snapshots = {path: path.stat().st_size for path in numbered(log.directory, ".snapshot")} if starts else {}
         self._room = 0  # Until the next segment.
         self._tally = state.tally(buffer)
-        self._checkpointed = buffer.counters["updated"]
+        self._checkpointed = buffer.priority_changes
         self._checkpoint_due = self._compaction_due = 0.0
         if starts:
             self._room = SEGMENT_BYTES - log.sizes[log.number]
@@ -48,7 +48,7 @@ class Journal:
 
     @property
     def is_behind(self) -> bool:
-        unsaved = self._buffer.counters["updated"] != self._checkpointed or state.tally(self._buffer) != self._tally
+        unsaved = self._buffer.priority_changes != self._checkpointed or state.tally(self._buffer) != self._tally
         return self.log.unsynced > 0 or (unsaved and self._buffer.settings.durable)
 
     def write(self, parts: list[Any], new_schema: Schema | None = None) -> None:
@@ -113,12 +113,12 @@ class Journal:
                 self.write_message(Kind.TALLY, tally)
                 self._tally = tally
         synced = await self.log.sync()
-        updated, started = buffer.counters["updated"], time.monotonic()
-        due = updated != self._checkpointed and (closing or started >= self._checkpoint_due)
+        changes, started = buffer.priority_changes, time.monotonic()
+        due = changes != self._checkpointed and (closing or started >= self._checkpoint_due)
         if due and buffer.store and buffer.settings.durable:
             await write_checkpoint(buffer.store, self.log)
             pause = max(_CHECKPOINT_SECONDS, (time.monotonic() - started) / _CHECKPOINT_SHARE)
-            self._checkpointed, self._checkpoint_due = updated, started + pause
+            self._checkpointed, self._checkpoint_due = changes, started + pause
         return synced
 
     async def _drop_before(self, number: int) -> None:
