@@ -6,10 +6,12 @@ import replaybank as rb
 from checks import film
 from replaybank.protocol.packer import Packer
 from replaybank.protocol.schema import Schema
+from replaybank.protocol.stream_keys import CUT, RESET
 from replaybank.protocol.write_back import pack_write_back
 from replaybank_server.bank import Bank
 from replaybank_server.core.buffer import Wanted
 from replaybank_server.core.episodes import describe_episodes
+from replaybank_server.core.readers import Turn
 from replaybank_server.core.settings import Settings
 from replaybank_server.persistence.directory import DataDirectory
 from replaybank_server.waiters import Caller
@@ -68,20 +70,26 @@ async def act(hosted, rng):
         if buffer.why_not_append() is None:
             chunk = Packer(SCHEMA).pack_chunk(random_rows(rng, rng.integers(1, 12)))
             chunk.streams[:] = rng.integers(bool(buffer.settings.sequences), 4, len(chunk)) << 2
+            chunk.streams[:] |= (chunk.streams > 0) * rng.choice([0, CUT, RESET], len(chunk), p=[0.9, 0.05, 0.05])
             if buffer.settings.kind == "prioritized":
                 chunk.priorities[:] = rng.choice([np.nan, 0.5, 3.0], len(chunk))
             await hosted.append(chunk, int(rng.integers(3)), buffer.end + 1, CALLER)
     elif action < 0.62:
         hosted.clear()
+    elif action < 0.66 and buffer.settings.sequences:
+        hosted.end_streams(rng.integers(1, 4, 1) << 2)
     elif buffer.queue:
         reader, wanted = int(rng.integers(3)), Wanted(int(rng.integers(1, 9)), min_version=rng.choice([None, 1]))
-        if action < 0.7:
-            hosted.acknowledge(reader, rng.choice([0, 2**40]), closing=True)
+        if action < 0.66 and reader in buffer.queue.leases:
+            hosted.acknowledge_revocably(reader, buffer.queue.leases[reader].sequence)
+        elif action < 0.72:
+            hosted._acknowledge(reader, rng.choice([0, 2**40]), closing=True)
         elif buffer.why_not_sample(wanted) is None:
-            await hosted.take(wanted, reader, (buffer.counters["sampled"] + 1) * bool(reader), CALLER)
+            await hosted.sample(wanted, CALLER, Turn(reader, (buffer.counters["sampled"] + 1) * bool(reader)))
     elif action < 0.8:
         rows = random_rows(rng, 3)
-        await hosted.overwrite(*pack_write_back(SCHEMA, ids, {name: rows[name] for name in ("frame", "text")}), CALLER)
+        names = ("frame", "text", "reward") if rng.random() < 0.5 else ("frame", "text")
+        await hosted.overwrite(*pack_write_back(SCHEMA, ids, {name: rows[name] for name in names}), CALLER)
     elif buffer.settings.kind == "prioritized":
         hosted.update_priorities(ids, rng.random(3) * 9)
         if buffer.why_not_sample(Wanted(1)) is None:
@@ -105,5 +113,6 @@ def contents(buffer):
         "episodes": describe_episodes(store, ()),
         "counts": (store.drawable, store.max_priority, buffer.limiter.balance, buffer.counters["appended"]),
         "receipts": sorted(buffer.receipts.state()[..., :4].tolist()),
+        "revocable": {reader: lease.sequence for reader, lease in queue.revocable.items()} if queue else None,
         "unfinished": [rb.Batch(part, None).data for part in queue.unfinished] if queue else None,
     }

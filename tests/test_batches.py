@@ -1,3 +1,6 @@
+import asyncio
+import copy
+import os
 import pickle
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -7,7 +10,7 @@ import pytest
 
 import replaybank as rb
 from checks import numbered, probabilities
-from servers import eventually, waiting
+from servers import eventually, run_python, waiting
 
 
 @pytest.fixture
@@ -106,4 +109,38 @@ def test_another_thread_can_close_a_waiting_iterator(circular):
 def test_a_pickled_batch_still_updates(buffer):
     batch = pickle.loads(pickle.dumps(next(buffer.batches(4))))
     batch.update_priorities(batch["n"] == 1)
+    assert probabilities(buffer) == {1: 1}
+
+
+@pytest.mark.parametrize("duplicate", [lambda batches: pickle.loads(pickle.dumps(batches)), copy.deepcopy])
+@pytest.mark.parametrize("kind", ["circular", "queue"])
+def test_a_pickled_iterator_yields_batches_under_the_same_options(circular, duplicate, kind):
+    buffer = circular(kind=kind)
+    buffer.append({"version": [0, 1, 1, 1, 1]})
+    with buffer.batches(2) as batches:
+        batches.min_version = 1
+        next(batches)
+        with duplicate(batches) as twin:
+            assert next(twin)["version"].tolist() == [1, 1]
+
+
+def test_no_pickled_batch_holds_the_token(serve):
+    token = "the-secret-of-this-test"
+    server = serve(env={"REPLAYBANK_TOKEN": token})
+    buffer = rb.connect(server.url, token=token).create("a", capacity=4, kind="prioritized", alpha=1, eps=0)
+    ids = buffer.append(numbered(4))
+
+    async def sample():
+        async with rb.connect_async(server.url, token=token) as client:
+            return await (await client.buffer("a")).sample(4)
+
+    batches = [buffer.sample(4), next(buffer.batches(4)), buffer.get(ids), asyncio.run(sample())]
+    for batch in [*batches, batches[0].merge_axes("batch"), copy.copy(batches[1])]:
+        assert token.encode() not in pickle.dumps(batch)
+
+    pickle.loads(pickle.dumps(batches[2])).update_priorities([0, 0, 1, 0])
+    assert probabilities(buffer) == {2: 1}
+    code = "import pickle, sys; pickle.loads(bytes.fromhex(sys.argv[1])).update_priorities([0, 1, 0, 0])"
+    assert "Unauthorized" in run_python(code, pickle.dumps(batches[2]).hex()).stderr
+    run_python(code, pickle.dumps(batches[2]).hex(), env=os.environ | {"REPLAYBANK_TOKEN": token})
     assert probabilities(buffer) == {1: 1}

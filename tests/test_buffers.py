@@ -47,7 +47,7 @@ def test_resume_applies_tuning_and_refuses_a_new_layout(client, caplog):
         ({"min_size": 11}, "above the capacity"),
         ({"kind": "ring"}, "kind"),
         ({"n_step": 3}, "pass it to sample"),
-        ({"roles": {"done": "done"}}, "the roles are reward"),
+        ({"roles": {"over": "done"}}, "the roles are reward"),
         ({"sequences": 4}, r"rb\.Sequences"),
         ({"kind": "prioritized", "alpha": float("nan")}, "alpha"),
         ({"schema": {"x": (3,)}}, "must be a Field"),

@@ -1,15 +1,18 @@
 """Export, and import of what was exported."""
 
 import io
+import itertools
 import json
 import zipfile
+from contextlib import suppress
 from pathlib import Path
 
+import httpx
 import numpy as np
 import pytest
 
 import replaybank as rb
-from checks import film, numbered, stored
+from checks import film, numbered, probabilities, stored
 from replaybank.datasets import exporting, source
 from replaybank.datasets.loading import Loader
 from replaybank.protocol.limits import MAX_STREAMS
@@ -306,3 +309,56 @@ def test_npz_files_need_no_extra(client):
     code = "import sys, replaybank as rb; rb.connect(sys.argv[1]).import_dataset('a', sys.argv[2]); print(*sys.modules)"
     modules = set(run_python(code, client.url, SAMPLE).stdout.split())
     assert "zipfile" in modules and not modules & {"h5py", "minari", "tqdm"}
+
+
+@pytest.mark.parametrize("interruption", [KeyboardInterrupt, SystemExit, rb.Unavailable("gone")])
+def test_a_replaced_buffer_stays_until_the_new_one_is_whole(client, path, short_parts, monkeypatch, interruption):
+    source_buffer = client.create("a", capacity=99)
+    source_buffer.append(numbered(30))
+    source_buffer.export(path)
+    source_buffer.clear()
+    source_buffer.append(numbered(2))
+    send, calls = Loader._send, []
+
+    def fail_at(count):
+        def failing(*arguments):
+            calls.append(stored(source_buffer))
+            if len(calls) == count:
+                raise interruption
+            send(*arguments)
+
+        calls.clear()
+        monkeypatch.setattr(Loader, "_send", failing)
+
+    for count in itertools.count(1):
+        fail_at(count)
+        with suppress(KeyboardInterrupt, SystemExit, rb.Unavailable):
+            client.import_dataset("a", path, if_exists="replace")
+            break
+        assert list(client.buffers()) == ["a"] and stored(source_buffer) == [0, 1]
+    assert count > 3 and calls == [[0, 1]] * len(calls)
+    assert list(client.buffers()) == ["a"] and stored(source_buffer) == list(range(30))
+
+
+def test_an_imported_replacement_outlives_a_crash_and_frees_the_old_memory(serve, path):
+    server = serve()
+    client = rb.connect(server.url)
+    buffer = client.create("a", capacity=99, kind="prioritized", alpha=1, eps=0)
+    buffer.append(numbered(2), priorities=[1, 3])
+    buffer.export(path)
+    memory = httpx.get(f"{server.url}/v1/buffers", trust_env=False).json()["memory"]
+    buffer.append(numbered(5))
+    client.import_dataset("a", path, if_exists="replace").append(numbered(2, 3), priorities=4)
+    assert httpx.get(f"{server.url}/v1/buffers", trust_env=False).json()["memory"] == memory
+    server.crash_and_restart()
+    assert list(client.buffers()) == ["a"] and probabilities(buffer) == {0: 1 / 8, 1: 3 / 8, 2: 4 / 8}
+
+
+def test_a_rename_is_safe_to_repeat_and_replaces_only_when_asked(client, http):
+    for name, count in (("a", 1), ("b", 2)):
+        client.create(name, capacity=9).append(numbered(count))
+    assert http.post("/v1/buffers/a/rename", json={"to": "b"}).status_code == 409
+    assert http.post("/v1/buffers/a/rename", json={"to": "../b"}).status_code == 400
+    for _ in range(2):
+        assert http.post("/v1/buffers/a/rename", json={"to": "b", "replace": True, "nonce": "x"}).is_success
+    assert {name: info["size"] for name, info in client.buffers().items()} == {"b": 1}

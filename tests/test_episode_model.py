@@ -8,13 +8,14 @@ import pytest
 import replaybank as rb
 
 
-@dataclass
+@dataclass(eq=False)
 class Step:
     n: int
     position: int
     terminated: bool
     truncated: bool
     following: "Step | None" = None
+    is_before_cut: bool = False
 
     @property
     def ends(self):
@@ -65,6 +66,8 @@ class World:
         if stream[0] == "vector" and (terminated or truncated):
             self.filler.add(stream)
         previous = self.newest.pop(stream, None)
+        if skip and previous:
+            previous.is_before_cut = True
         if not skip:
             step = Step(n, previous.position + 1 if previous and not previous.ends else 0, terminated, truncated)
             if previous:
@@ -104,7 +107,8 @@ def test_windows_agree_with_the_model(circular, mode, seed):
     for _ in range(150):
         world.act()
         paths = [step.path(length, mode == "across") for step in world.live if step.position % stride == 0]
-        whole = [path for path in paths if len(path) == length or (mode == "pad" and path[-1].ends)]
+        padded = [path for path in paths if mode == "pad" and (path[-1].ends or path[-1].is_before_cut)]
+        whole = [path for path in paths if len(path) == length or path in padded]
         assert world.buffer.info()["drawable"] == len(whole)
         if whole:
             # Draws are stratified, so with equal masses this many hold each window twice.

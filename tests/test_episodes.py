@@ -129,7 +129,7 @@ def test_writers_are_never_joined(circular):
     with buffer.writer() as successor:
         successor.add(step(200))
         successor.add(step(201))
-    assert windows(buffer) == [(0, 1), (1, 2), (100, 101), (101, 102), (200, 201)]
+    assert windows(buffer) == [(0, 1), (1, 2), (2,), (100, 101), (101, 102), (102,), (200, 201), (201,)]
 
 
 def test_a_skipped_refused_or_reset_step_cuts_the_stream(circular):
@@ -143,7 +143,7 @@ def test_a_skipped_refused_or_reset_step_cuts_the_stream(circular):
         writer.reset()
         writer.add(step(50))
         writer.add(step(51, terminated=[51]))
-    assert windows(buffer) == [(0, 1), (3, 4), (50, 51), (51,)]
+    assert windows(buffer) == [(0, 1), (1,), (3, 4), (4,), (6,), (50, 51), (51,)]
     assert buffer.info()["episodes"]["length"]["max"] == 2
 
 

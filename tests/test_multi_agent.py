@@ -19,8 +19,53 @@ def test_rewards_and_flags_are_per_agent(circular):
         buffer.append(team_steps(), stream="a")
     batch = buffer.sample(200, n_step=2, gamma=0.5)
     found = {n: (batch["reward"][i].tolist(), batch.discounts[i].tolist()) for i, n in enumerate(batch["n"])}
-    assert found == {0: ([2, 20], [0, 0.25]), 1: ([2, 40], [0, 0]), 2: ([0, 40], [0, 0])}
+    assert found == {0: ([2, 20], [0, 0.25]), 1: ([2, 20], [0, 0.5]), 2: ([0, 40], [0, 0])}
     assert buffer.info()["episodes"]["return"]["mean"] == 73
+
+
+@pytest.mark.parametrize("later", [np.nan, 8])
+@pytest.mark.parametrize("flag_stays_set", [True, False])
+@pytest.mark.parametrize("layout", ["stacked", "agents last", "by name"])
+def test_a_return_stops_where_any_agent_ends(circular, later, flag_stays_set, layout):
+    following = np.array([[11, 21], [-1, 22], [-1, 23]])
+    rows = {
+        "n": np.arange(3),
+        "reward": [[1, 1], [later, 1], [later, 1]],
+        "terminated": np.zeros((3, 2), bool),
+        "truncated": [[True, False], [flag_stays_set, False], [flag_stays_set, False]],
+        "next_obs": {"stacked": following, "agents last": following[:, None], "by name": {"a": following[:, 0]}}[
+            layout
+        ],
+    }
+    buffer = circular()
+    buffer.append(rows, stream="a")
+    batch = buffer.sample(50, n_step=3, gamma=0.5)
+    first = batch["n"].tolist().index(0)
+    following = batch["next_obs.a" if layout == "by name" else "next_obs"][first]
+    assert (batch["reward"][first, 0], batch.discounts[first, 0], following.flat[0]) == (1, 0.5, 11)
+
+
+def test_a_team_s_return_stops_where_a_member_ends(circular):
+    buffer = circular()
+    flags = [[False, False], [True, False], [True, False]]
+    buffer.append({"n": [0, 1, 2], "reward": [1, 4, 100], "terminated": flags, "next_n": [1, 2, 3]}, stream="a")
+    batch = buffer.sample(50, n_step=3, gamma=0.5)
+    first = batch["n"].tolist().index(0)
+    assert (batch["reward"][first], batch.discounts[first], batch["next_n"][first]) == (3, 0.25, 2)
+
+
+@pytest.mark.parametrize("rows_at_once", [1, 5])
+@pytest.mark.parametrize(
+    ("episodes", "expected"), [("pad", {(0, 1), (1,), (2, 3, 4), (3, 4), (4,)}), ("within", {(2, 3, 4)})]
+)
+def test_no_window_runs_into_an_agent_s_next_episode(circular, rows_at_once, episodes, expected):
+    """Which is also what a vector environment's steps look like in a writer without `num_envs`."""
+    buffer = circular(sequences=rb.Sequences(3, episodes=episodes))
+    flags = np.array([[0, 0], [1, 0], [0, 0], [0, 0], [1, 1]], bool)
+    for n in np.arange(5).reshape(-1, rows_at_once):
+        buffer.append({"n": n, "terminated": flags[n]}, stream="a")
+    batch = buffer.sample(50)
+    assert {tuple(window[valid]) for window, valid in zip(batch["n"], batch.valid, strict=True)} == expected
 
 
 @pytest.mark.parametrize(
@@ -41,7 +86,7 @@ def test_merging_batch_time_and_agent(circular):
     flat = batch.merge_axes("batch", "time", "agent", shared=shared)
     assert flat["obs"]["policy"][:, 0].tolist() == [0, 1, 10, 11, 20, 21, 0, 0]
     assert flat["obs"]["critic"].tolist() == [[n, n] for n in (0, 0, 1, 1, 2, 2, 0, 0)]
-    assert flat.valid.tolist() == [True] * 6 + [False] * 2
+    assert flat.valid.tolist() == [True, True, True, True, False, True, False, False]
     assert flat.weights(1).shape == flat["n"].shape == (8,)
     by_agent = batch.merge_axes("batch", "agent", shared=shared)
     assert by_agent["reward"].tolist() == [[1, 2, 0, 0], [10, 20, 40, 0]]

@@ -107,7 +107,7 @@ def test_the_limits_on_writers_streams_and_readers(monkeypatch):
     for first in range(0, 300, 10):  # Streams whose rows are gone make room.
         keys = np.arange(first + 1, first + 11) << 2
         lanes.check_room(keys, max(first - 30, 0))
-        lanes.link(keys, np.zeros(10, bool), np.zeros(10), first, max(first - 20, 0))
+        lanes.link(keys, np.zeros(10, np.uint8), np.zeros(10), first, max(first - 20, 0))
     assert len(lanes.state()["keys"]) <= 80
     with pytest.raises(rb.OutOfSpace, match="limit of 40 streams"):
         lanes.check_room(np.arange(1000, 1011) << 2, 270)
@@ -124,11 +124,22 @@ def test_frames_that_outgrow_the_budget_are_refused_and_lose_nothing():
     with rb.local(max_memory="2MB") as client:
         buffer = client.create("a", capacity=100)
         buffer.append({"image": noise[:15]})
-        with pytest.raises(rb.OutOfSpace, match="max-memory is 2 MB"):
+        with pytest.raises(rb.OutOfSpace, match=r"max-memory of 2 MB.*max_bytes"):
             buffer.append({"image": noise[15:]})
         assert np.array_equal(buffer.at(slice(None))["image"], noise[:15])
         buffer.clear()
         assert len(buffer.append({"image": noise[15:]})) == 15
+
+
+def test_refusals_for_size_name_what_to_change():
+    with rb.local(max_memory="2MB", max_body="100kB") as client:
+        with pytest.raises(rb.InvalidRequest, match="max-body of 100 kB: it has to fit one request"):
+            client.publish("policy", np.zeros(50_000))
+        with pytest.raises(rb.OutOfSpace, match="max_bytes is set aside at once"):
+            client.create("a", capacity=9, max_bytes="2.001MB", schema={"text": rb.Field(dtype=str)})
+        client.create("b", capacity=9, max_bytes="1.999MB", schema={"text": rb.Field(dtype=str)})
+        with pytest.raises(rb.OutOfSpace, match="so 15 kB are lacking"):
+            client.create("c", capacity=1000)
 
 
 def test_appends_pass_in_order_a_few_at_a_time():

@@ -1,3 +1,7 @@
+import asyncio
+import shutil
+
+import httpx
 import numpy as np
 import pytest
 import torch
@@ -63,3 +67,43 @@ def test_what_could_not_be_read_back_is_not_accepted(http):
     assert (
         http.put("/v1/parameters/long", content=body, headers={"content-type": "application/json"}).status_code == 400
     )
+
+
+def wipe(server):
+    server.kill()
+    shutil.rmtree(server.data_dir)
+    server.start()
+
+
+@pytest.mark.parametrize("learner_restarts", [False, True])
+@pytest.mark.parametrize("versions", [1, 5])
+@pytest.mark.parametrize("shards", [1, 2])
+def test_actors_get_the_new_policy_from_a_server_that_lost_its_data(serve, learner_restarts, versions, shards):
+    servers = [serve() for _ in range(shards)]
+    learner, *actors = (rb.connect([server.url for server in servers]) for _ in range(3))
+    for _ in range(versions):
+        learner.publish("policy", "old")
+    assert [actor.fetch("policy") for actor in actors] == [(versions, "old")] * 2
+    for server in servers:
+        wipe(server)
+    assert actors[0].fetch("policy", newer_than=versions) is None
+    learner = rb.connect(learner.url) if learner_restarts else learner
+    learner.publish("policy", "new")
+    assert [actor.fetch("policy", newer_than=versions) for actor in actors] == [(versions + 1, "new")] * 2
+    assert actors[0].fetch("policy", newer_than=versions + 1) is None
+    assert learner.publish("policy", "newer") == versions + 2
+
+
+def test_so_does_an_asyncio_actor_and_a_wish_for_a_far_version_changes_nothing(serve):
+    server = serve()
+
+    async def main():
+        async with rb.connect_async(server.url) as actor:
+            rb.connect(server.url).publish("policy", "old")
+            assert await actor.fetch("policy", newer_than=9) is None
+            assert await actor.fetch("policy") == (1, "old")
+            wipe(server)
+            httpx.put(f"{server.url}/v1/parameters/policy", json={"tree": "new"}, trust_env=False)
+            assert await actor.fetch("policy", newer_than=1) == (2, "new")
+
+    asyncio.run(main())

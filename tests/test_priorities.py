@@ -175,3 +175,15 @@ def test_a_seed_repeats_the_draws(circular, kind):
         return [buffer.sample(10)["n"].tolist() for _ in range(3)]
 
     assert draws(7) == draws(7) != draws(8)
+
+
+@pytest.mark.parametrize("way", ["append", "update", "resume", "window"])
+def test_priority_0_is_never_drawn_at_alpha_0(client, way):
+    settings = {"capacity": 9, "kind": "prioritized", "eps": 0, "min_size": 1, "if_exists": "resume"}
+    if way == "window":
+        settings["sequences"] = rb.Sequences(1, episodes="across", first_only=["n"])
+    buffer = client.create("a", alpha=int(way == "resume"), **settings)
+    ids = buffer.append(numbered(3), priorities=1 if way == "update" else [5, 0, 9], stream="a")
+    if way == "update":
+        buffer.update_priorities(ids, [5, 0, 9])
+    assert probabilities(client.create("a", alpha=0, **settings)) == {0: 0.5, 2: 0.5}

@@ -42,7 +42,7 @@ def test_what_a_queue_refuses(client, queue):
         (lambda: queue.sample(5), "more than the queue"),
         (lambda: queue.sample(1, n_step=2, gamma=1), "neither n_step"),
         (lambda: queue.batches(1, prefetch=2), "no prefetch"),
-        (lambda: queue.update(ids, numbered(1)), "is a queue"),
+        (lambda: queue.update(ids, numbered(1)), "is a queue, whose rows cannot"),
         (lambda: queue.writer(num_envs=5, autoreset="same_step"), "does not fit"),
         (lambda: client.create("r", capacity=4, kind="queue", samples_per_insert=1), "does not apply"),
     ]:

@@ -1,4 +1,6 @@
+import asyncio
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -72,13 +74,13 @@ def test_a_real_run_holds_the_ratio(circular, length):
                 continue
         counters = buffer.info()["counters"]
     assert counters["appended"] == 20_240
-    assert steps / counters["appended"] == pytest.approx(8, rel=0.02)
+    assert steps / (counters["appended"] - 1000) == pytest.approx(8, rel=0.02)
 
 
 def test_whoever_is_ahead_waits_and_spends_nothing(circular):
     buffer = circular(samples_per_insert=2, slack=4)
     buffer.append(numbered(5))
-    with pytest.raises(rb.Timeout, match="10 sampled steps behind"):
+    with pytest.raises(rb.Timeout, match="8 sampled steps behind"):
         buffer.append(numbered(1), timeout=0.01)
     with ThreadPoolExecutor() as pool:
         held = pool.submit(buffer.append, numbered(1))
@@ -87,9 +89,9 @@ def test_whoever_is_ahead_waits_and_spends_nothing(circular):
         assert line["call"] == "append" and line["seconds"] > 0 and "behind" in line["reason"]
         buffer.sample(20)
         held.result()
-    with pytest.raises(rb.Timeout, match="8 sampled steps ahead"):
+    with pytest.raises(rb.Timeout, match="10 sampled steps ahead"):
         buffer.sample(1, timeout=0.01)
-    assert (len(buffer), buffer.info()["balance"]) == (6, -8)
+    assert (len(buffer), buffer.info()["balance"]) == (6, -10)
 
 
 def test_a_riding_update_applies_before_the_wait(client, prioritized):
@@ -116,3 +118,108 @@ def test_a_held_writer_does_not_run_far_ahead(circular):
         buffer.sample(2000)
         actor.result()
     writer.close()
+
+
+@pytest.mark.parametrize("rows_at_once", [50_500, 500])
+def test_the_rows_up_to_min_size_are_not_charged(circular, rows_at_once):
+    buffer = circular(100_000, min_size=50_000, samples_per_insert=8)
+    for _ in range(2):
+        for _ in range(50_500 // rows_at_once):
+            buffer.append(numbered(rows_at_once), timeout=0)
+        assert buffer.info()["balance"] == 8 * 500
+        buffer.clear()
+
+
+def test_nor_are_the_steps_that_many_environments_need_for_their_first_windows(circular):
+    buffer = circular(10_000, min_size=50, samples_per_insert=8, sequences=rb.Sequences(20, episodes="across"))
+    with buffer.writer(num_envs=50, autoreset="same_step") as writer:
+        for _ in range(21):
+            writer.add(numbered(50))
+            writer.flush(timeout=5)
+    assert buffer.info()["balance"] == 8 * 50
+
+
+def test_a_buffer_that_is_full_below_min_size_is_warm(circular):
+    buffer = circular(10, min_size=10, samples_per_insert=2, sequences=rb.Sequences(4, episodes="across"))
+    for _ in range(3):
+        buffer.append(numbered(5), stream="a")
+    assert buffer.info()["balance"] == 2 * 5
+
+
+@pytest.mark.parametrize("stop", ["stop", "kill"])
+def test_the_warm_up_stays_free_over_restarts(serve, stop):
+    server = serve()
+    buffer = rb.connect(server.url).create("a", capacity=1000, min_size=100, samples_per_insert=8, slack=1e6)
+    for balance in (0, 8 * 20, 8 * 80):
+        buffer.append(numbered(60))
+        getattr(server, stop)()
+        server.start()
+        assert buffer.info()["balance"] == balance
+
+
+@pytest.fixture
+def roomy(circular):
+    """Its balance is minus the steps that were charged to the learners."""
+
+    def create(**settings):
+        buffer = circular(min_size=100 - 3 * bool(settings), samples_per_insert=1, slack=1e9, **settings)
+        buffer.append(numbered(100) | {"version": [50] * 100}, stream="a")
+        return buffer
+
+    return create
+
+
+@pytest.mark.parametrize("prefetch", [1, 2, 5])
+def test_raising_min_version_charges_no_dropped_batch(roomy, prefetch):
+    buffer = roomy()
+    with buffer.batches(8, prefetch=prefetch) as batches:
+        for version in range(20):
+            batches.min_version = version
+            next(batches)
+    info = buffer.info()
+    assert info["balance"] == -20 * 8 == info["counters"]["unused"] - info["counters"]["sampled"]
+
+
+@pytest.mark.parametrize("leave", ["break", "raise"])
+@pytest.mark.parametrize("length", [1, 4])
+def test_short_loops_charge_only_what_they_got(roomy, leave, length):
+    buffer = roomy(sequences=rb.Sequences(4, episodes="across")) if length > 1 else roomy()
+
+    def loop():
+        for count, _ in enumerate(buffer.batches(8), 1):
+            if count == 3 and leave == "break":
+                break
+            if count == 3:
+                raise KeyError
+
+    for _ in range(10):
+        with suppress(KeyError):
+            loop()
+    assert buffer.info()["balance"] == -10 * 3 * 8 * length
+
+
+def test_a_lost_reply_is_charged_once(roomy, proxy):
+    buffer = roomy()
+    distant = rb.connect(proxy.url).buffer(buffer.name)
+    proxy.drop_replies(3)
+    distant.sample(8)
+    with distant.batches(8) as batches:
+        for _ in range(5):
+            proxy.drop_replies(1)
+            next(batches)
+    proxy.on_reply = lambda data: None
+    assert proxy.faults > 3 and buffer.info()["balance"] == -6 * 8
+
+
+def test_a_cancelled_sample_is_not_charged(roomy, proxy):
+    buffer = roomy()
+
+    async def main():
+        async with rb.connect_async(proxy.url) as client:
+            distant, delays = await client.buffer(buffer.name), [1.0]
+            proxy.on_reply = lambda data: delays.pop() if delays else None
+            with pytest.raises(TimeoutError):
+                await asyncio.wait_for(distant.sample(8), 0.3)
+
+    asyncio.run(main())
+    assert (buffer.info()["counters"]["sampled"], buffer.info()["balance"]) == (8, 0)

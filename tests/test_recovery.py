@@ -14,6 +14,8 @@ import replaybank as rb
 from banks import CALLER, SETTINGS, OpenBank, act, chunk_of, contents, create
 from checks import numbered
 from replaybank_server.core.buffer import Wanted
+from replaybank_server.core.readers import Turn
+from replaybank_server.core.settings import Settings
 from replaybank_server.persistence.salvage import salvage
 from stored.sample import check
 
@@ -191,14 +193,14 @@ def test_salvage_invents_no_rows_for_a_queue(tmp_path):
     async def write(hosted):
         for first in (1, 4, 7):
             await hosted.append(chunk_of(numbered(first, first + 3)), 0, 0, CALLER)
-        await hosted.take(Wanted(7), 1, 1, CALLER)
+        await hosted.sample(Wanted(7), CALLER, Turn(1, 1))
 
     with OpenBank(tmp_path) as bank:
         asyncio.run(write(create(bank, {"capacity": 9, "kind": "queue"})))
     (path,) = tmp_path.glob("buffers/*/*")
     flip_and_salvage(tmp_path, path, path.read_bytes().index(bytes(8) + np.int64(5).tobytes()))
     with OpenBank(tmp_path) as bank:
-        reply = asyncio.run(bank.hosted["a"].take(Wanted(6), 0, 0, CALLER))
+        reply = asyncio.run(bank.hosted["a"].sample(Wanted(6), CALLER))
     assert rb.Batch(reply, None)["n"].tolist() == [1, 2, 3, 7, 8, 9]
 
 
@@ -223,3 +225,13 @@ def test_shared_blocks_do_not_make_compaction_endless(tmp_path):
 
     with OpenBank(tmp_path) as bank:
         asyncio.run(write(create(bank, {"capacity": 300})))
+
+
+def test_roles_with_the_empty_next_that_an_old_pydantic_made_still_open(tmp_path, monkeypatch):
+    describe = Settings.describe
+    with monkeypatch.context() as old, OpenBank(tmp_path) as bank:
+        old.setattr(Settings, "describe", lambda settings: describe(settings) | {"roles": {"reward": "n", "next": []}})
+        asyncio.run(create(bank, {"capacity": 9}).append(chunk_of(numbered(2)), 0, 0, CALLER))
+    with OpenBank(tmp_path) as bank:
+        buffer = bank.hosted["a"].buffer
+        assert (buffer.size, buffer.settings.roles) == (2, {"reward": "n"})

@@ -70,3 +70,24 @@ def test_a_bound_needs_the_role(circular, rows, complaint):
     buffer.append(rows)
     with pytest.raises(rb.InvalidRequest, match=complaint):
         buffer.sample(1, min_version=0)
+
+
+def test_a_sample_that_times_out_drops_nothing_but_writers_get_in(client):
+    queue = client.create("q", capacity=4, kind="queue")
+    queue.append(numbered(4) | {"version": [0, 0, 5, 0]})
+    with pytest.raises(rb.Timeout):
+        queue.sample(2, min_version=5, timeout=0.01)
+    assert (len(queue), queue.info()["counters"]["passed_over"]) == (4, 0)
+    queue.append({"n": [4], "version": [5]}, timeout=0)
+    assert (len(queue), queue.info()["counters"]["passed_over"]) == (2, 3)
+    assert queue.sample(2, min_version=5, timeout=0)["n"].tolist() == [2, 4]
+
+
+def test_a_reader_with_a_lower_bound_still_gets_the_rows_that_another_timed_out_on(client):
+    queue = client.create("q", capacity=4, kind="queue")
+    queue.append(numbered(4) | {"version": [0, 1, 1, 0]})
+    for bound in (1, 5):
+        with queue.batches(3, min_version=bound, timeout=0) as batches, pytest.raises(rb.Timeout):
+            next(batches)
+    queue.append({"n": [4], "version": [1]}, timeout=0)
+    assert queue.sample(3, min_version=1, timeout=0)["n"].tolist() == [1, 2, 4]

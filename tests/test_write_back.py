@@ -2,7 +2,9 @@ import numpy as np
 import pytest
 
 import replaybank as rb
+from banks import chunk_of
 from checks import film, numbered, stored
+from replaybank.protocol import wire
 
 
 def test_only_the_named_fields_of_live_rows_change(circular):
@@ -59,3 +61,65 @@ def test_ragged_windows_of_text_are_refused(circular):
     for text in ([["w"], ["x", "y", "z"]], ["wx", "yz"]):
         with pytest.raises(rb.InvalidRequest, match="field 'text'"):
             buffer.update(ids, {"text": text})
+
+
+def returns(buffer):
+    summary = buffer.info()["episodes"]["return"]
+    return summary["min"], summary["max"]
+
+
+@pytest.mark.parametrize("first_reward", [1, np.nan])
+def test_episode_returns_follow_written_back_rewards(serve, first_reward):
+    server = serve()
+    buffer = rb.connect(server.url).create("a", capacity=100)
+    ended = buffer.append({"reward": [first_reward] * 3, "terminated": [0, 0, 1]}, stream="a")
+    running = buffer.append({"reward": [first_reward] * 2, "terminated": [0, 0]}, stream="b")
+    buffer.update(np.concatenate([running, ended, ended[:1]]), {"reward": [100, 200, 0, 20, 30, 10]})
+    assert returns(buffer) == (60, 60)
+    buffer.append({"reward": [5], "terminated": [1]}, stream="b")
+    assert returns(buffer) == (60, 305)
+    server.crash_and_restart()
+    assert returns(buffer) == (60, 305)
+
+
+def test_the_return_of_a_team_s_episode_whose_start_is_evicted(circular):
+    buffer = circular(2, roles={"reward": "pay"})
+    ids = buffer.append({"pay": np.ones((5, 2)), "terminated": np.arange(5) == 4}, stream="a")
+    buffer.update(ids, {"pay": np.full((5, 2), 3)})
+    assert returns(buffer) == (18, 18)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_returns_agree_with_the_rows_after_any_write_backs(circular, seed):
+    rng, buffer = np.random.default_rng(seed), circular(1000)
+    ids, rewards, running, ended = [], {}, {name: [] for name in "abc"}, []
+    for _ in range(150):
+        stream, is_last = str(rng.choice(list(running))), rng.random() < 0.2
+        (row,) = buffer.append({"reward": [1], "terminated": [is_last]}, stream=stream).tolist()
+        ids.append(row)
+        rewards[row] = 1
+        running[stream].append(row)
+        if is_last:
+            ended.append(running[stream])
+            running[stream] = []
+        chosen, values = rng.choice(ids, 6), rng.integers(9, size=6)
+        buffer.update(chosen, {"reward": values})
+        rewards |= zip(chosen.tolist(), values.tolist(), strict=True)
+    expected = [sum(rewards[row] for row in episode) for episode in ended]
+    summary = buffer.info()["episodes"]["return"]
+    assert (summary["mean"], summary["std"]) == pytest.approx((np.mean(expected), np.std(expected)))
+
+
+def test_a_mask_can_be_relabelled_unless_streams_are_built_on_it(circular):
+    rows = {"dones": [0, 0], "masks": [1, 1]}
+    plain, linked = circular(), circular()
+    assert plain.update(plain.append(rows), {"masks": [1, 0]}).applied == 2
+    with pytest.raises(rb.InvalidRequest, match="'masks' cannot be updated"):
+        linked.update(linked.append(rows, stream="a"), {"masks": [1, 0]})
+
+
+def test_an_empty_buffer_is_not_called_a_queue(circular, http):
+    packed = {"ids": np.zeros(1, np.int64), "packed": chunk_of(numbered(1)).to_message()}
+    headers = {"content-type": wire.MEDIA_TYPE, "accept": "application/json"}
+    reply = http.post(f"/v1/buffers/{circular().name}/update", content=b"".join(wire.encode(packed)), headers=headers)
+    assert "has no rows yet" in reply.json()["message"]

@@ -5,7 +5,8 @@ import pytest
 
 import replaybank as rb
 from checks import stored
-from replaybank.outbox import BACKLOG_BYTES
+from proxy import Proxy
+from replaybank.backlog import BACKLOG_BYTES
 from servers import eventually, run_python
 
 
@@ -108,3 +109,54 @@ def test_rows_that_can_never_be_stored_do_not_block_the_writer(client):
         writer.add({"n": 1})
         writer.add({"n": 2})
     assert buffer.sample(5)["n"].tolist() == [[1, 2]] * 5
+
+
+NOISE = np.random.default_rng(0).integers(256, size=(1700, 40, 40), dtype=np.uint8)
+
+
+@pytest.mark.parametrize("way", ["all skipped", "one stored", "fillers", "refused"])
+def test_nothing_is_kept_of_a_step_that_is_left_out(way):
+    def step(n, **changes):
+        return {
+            "n": [n] * 4,
+            "image": NOISE[4 * n : 4 * n + 4],
+            "text": [f"{n}" * 500] * 4,
+            "terminated": [way == "fillers"] * 4,
+        } | changes
+
+    with rb.local(max_body="100kB") as client, Proxy(client.url) as proxy:
+        buffer, sent = rb.connect(proxy.url).create("a", capacity=2000), []
+        proxy.on_request = lambda data: sent.append(len(data))
+        with buffer.writer(num_envs=4, autoreset="next_step") as writer:
+            writer.add(step(0))
+            for n in range(1, 400):
+                if way == "refused":
+                    with pytest.raises(rb.InvalidRequest):
+                        writer.add(step(n), priority=1)
+                else:
+                    writer.add(step(n), skip={"all skipped": True, "one stored": [0, 1, 1, 1], "fillers": None}[way])
+            writer.add(step(400))
+        batch = buffer.at(slice(None))
+        assert batch["n"][-1] == 400 and np.array_equal(batch["image"][-4:], NOISE[1600:1604])
+        assert sum(sent) < 1.5 * len(batch) * (1600 + 1500)
+
+
+@pytest.mark.parametrize("field", ["text", "tokens"])
+@pytest.mark.parametrize("vector", [False, True])
+def test_a_value_over_max_bytes_is_refused_alone(circular, field, vector):
+    def step(n, size):
+        row = {
+            "n": n,
+            "text": "a" * (size if field == "text" else 1),
+            "tokens": [n] * (size if field == "tokens" else 1),
+        }
+        return {name: [value] for name, value in row.items()} if vector else row
+
+    schema = {"n": rb.Field((), int), "text": rb.Field(dtype=str), "tokens": rb.Field((None,), "int8")}
+    buffer = circular(max_bytes=10_000, schema=schema)
+    with buffer.writer(num_envs=1, autoreset="same_step") if vector else buffer.writer() as writer:
+        writer.add(step(0, 5))
+        with pytest.raises(rb.InvalidRequest, match="max_bytes of 10 kB"):
+            writer.add(step(1, 20_000))
+        writer.add(step(2, 5))
+    assert stored(buffer) == [0, 2]

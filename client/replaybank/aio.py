@@ -2,23 +2,25 @@
 
 import asyncio
 from collections.abc import Iterable
-from contextlib import suppress
 from typing import Any, Self, Unpack
 
 import httpx
 
 from .address import Address, tls_context
 from .batch import Batch
-from .calls import names, parameters
+from .calls import names
+from .calls.parameters import ParameterCalls
 from .calls.rows import BufferCalls, Updated
 from .calls.sampling import Sampler, sample_call
 from .calls.steps import Result, Steps
 from .connection import Response
-from .driver import GOODBYE_SECONDS
+from .origin import Origin
 from .protocol.arrays import Array
 from .protocol.errors import ReplayError
 from .protocol.wire import Bytes
+from .readers import SingleSample
 from .retry import Attempts, Call, Reply
+from .transport import Transport
 
 
 class _AsyncDriver:
@@ -26,6 +28,7 @@ class _AsyncDriver:
         self.url = address.url
         self._patience = patience
         self._headers = address.headers
+        self.blocking = Transport(address, patience)  # For what has to go on when a task or its loop has ended.
         # The bare transport: a client would add to each call, and let a proxy variable divert the rows.
         self.http = httpx.AsyncHTTPTransport(
             verify=tls_context(address.ca_file) if address.tls else False,
@@ -33,14 +36,7 @@ class _AsyncDriver:
         )
 
     async def run(self, steps: Steps[Result]) -> Result:
-        try:
-            return await self._drive(steps, next(steps))
-        except asyncio.CancelledError as cancellation:
-            with suppress(Exception):  # The call may have something to tidy up.
-                await asyncio.wait_for(self._drive(steps, steps.throw(cancellation)), GOODBYE_SECONDS)
-            raise
-
-    async def _drive(self, steps: Steps[Result], asked: Any) -> Result:
+        asked: Any = next(steps)
         while True:
             outcome: Reply | ReplayError
             try:
@@ -82,6 +78,8 @@ class AsyncBuffer:
         self.name = calls.name
         self._run = driver.run
         self._calls = calls
+        self._blocking = driver.blocking
+        self._origin = Origin([driver.blocking], calls)
 
     async def append(
         self, rows: Any, *, priorities: Any = None, stream: str | None = None, timeout: float | None = None
@@ -98,7 +96,18 @@ class AsyncBuffer:
         timeout: float | None = None,
     ) -> Batch:
         call = sample_call(self._calls, batch_size, timeout, n_step=n_step, gamma=gamma, min_version=min_version)
-        return await self._batch(Sampler(self._calls).sample(call))
+        sample = SingleSample(self._blocking, self._calls)
+        try:
+            batch = await self._batch(sample.steps(Sampler(self._calls), call))
+            sample.finish()
+            return batch
+        except GeneratorExit:  # The loop is gone.
+            sample.give_back()
+            raise
+        except BaseException as error:
+            if sample.may_have_drawn(error):  # On a thread, which a second cancellation cannot stop.
+                await asyncio.shield(asyncio.get_running_loop().run_in_executor(None, sample.give_back))
+            raise
 
     async def update_priorities(self, ids: Any, priorities: Any) -> Updated:
         return await self._run(self._calls.send_priorities(self._calls.priority_update(ids, priorities)))
@@ -119,7 +128,7 @@ class AsyncBuffer:
         await self._run(self._calls.clear())
 
     async def _batch(self, steps: Steps[Reply]) -> Batch:
-        return Batch(await self._run(steps), self.update_priorities)
+        return Batch(await self._run(steps), self.update_priorities, self._origin)
 
 
 class AsyncClient:
@@ -128,6 +137,7 @@ class AsyncClient:
     def __init__(self, address: Address, patience: float) -> None:
         self.url = address.url
         self._driver = _AsyncDriver(address, patience)
+        self._parameters = ParameterCalls(1)
 
     async def create(self, name: str, *, capacity: int, **settings: Unpack[names.Settings]) -> AsyncBuffer:
         return AsyncBuffer(self._driver, await self._driver.run(names.create(1, name, capacity, **settings)))
@@ -142,12 +152,13 @@ class AsyncClient:
         await self._driver.run(names.delete(1, name))
 
     async def publish(self, name: str, tree: Any) -> int:
-        return await self._driver.run(parameters.publish(1, name, tree))
+        return await self._driver.run(self._parameters.publish(name, tree))
 
     async def fetch(self, name: str, *, newer_than: int | None = None) -> tuple[int, Any] | None:
-        return await self._driver.run(parameters.fetch(1, name, newer_than))
+        return await self._driver.run(self._parameters.fetch(name, newer_than))
 
     async def close(self) -> None:
+        self._driver.blocking.close()
         await self._driver.http.aclose()
 
     async def __aenter__(self) -> Self:

@@ -15,6 +15,7 @@ from .retry import Reply
 
 if TYPE_CHECKING:
     from .integrations.torch import TensorBatch
+    from .origin import Origin
 
 
 class Batch:
@@ -25,7 +26,7 @@ class Batch:
     shape `[batch, length]`; padding is False and -1 there.
     """
 
-    def __init__(self, reply: Reply, update: Callable[[Array, Any], Any]) -> None:
+    def __init__(self, reply: Reply, update: Callable[[Array, Any], Any], origin: "Origin | None" = None) -> None:
         self._layout, self._fields, notes = read_rows(reply)
         self.data: dict[Any, Any] = self._layout.schema.structure.fill(self._fields) if self._layout else {}
         self.ids: Array = notes["ids"]
@@ -33,9 +34,17 @@ class Batch:
         self.discounts: Array | None = notes.get("discounts")
         self.step_ids: Array | None = notes.get("step_ids")
         self.valid: Array | None = None if self.step_ids is None else self.step_ids >= 0
+        self._agents_valid: Array | None = notes.get("agents_valid")
         self._least_probability: float = reply.get("least_probability", 0.0)
         self._reward: str | None = reply.get("parts", [reply])[0].get("reward")  # `discounts` is shaped like it.
         self._update = update
+        self._origin = origin
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Batches get saved and shared, and `_update` leads to the token."""
+        if self._origin is None:
+            return self.__dict__
+        return self.__dict__ | {"_update": self._origin.update_priorities}
 
     def __getitem__(self, name: Any) -> Any:
         """A top-level entry of `data`, or a nested field by its dotted name."""
@@ -132,7 +141,7 @@ class Batch:
             return None if array is None else merge(array, has, {axis: sizes[axis] for axis in axes})
 
         batch = copy.copy(self)
-        batch._layout, batch._update = None, _refuse_merged_update
+        batch._layout, batch._update, batch._origin = None, _refuse_merged_update, None
         batch._fields = {
             name: merged(value, bool(layout.length) and name not in layout.first_only, name)
             for name, value in self._fields.items()
@@ -140,6 +149,8 @@ class Batch:
         batch.data = schema.structure.fill(batch._fields)
         batch.ids, batch.probabilities = merged(self.ids), merged(self.probabilities)
         batch.step_ids, batch.valid = merged(self.step_ids, True), merged(self.valid, True)
+        if self._agents_valid is not None and self._agents_valid.shape[-1] == sizes["agent"]:
+            batch.valid = merge(self._agents_valid, list(AXES), {axis: sizes[axis] for axis in axes})
         batch.discounts = merged(self.discounts, name=self._reward)
         return batch
 

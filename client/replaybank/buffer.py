@@ -9,9 +9,11 @@ from .calls.rows import BufferCalls, Updated
 from .calls.sampling import Sampler, checked_prefetch, sample_call
 from .calls.steps import Steps
 from .driver import Driver
+from .origin import Origin
 from .prefetch import Batches
 from .protocol.arrays import Array
 from .protocol.errors import InvalidRequest
+from .readers import SingleSample
 from .retry import Reply
 from .writer import VectorWriter, Writer
 
@@ -26,6 +28,7 @@ class Buffer:
         self._driver = driver
         self._calls = calls
         self._sampler = Sampler(calls)
+        self._origin = Origin(driver.transports, calls)
 
     @property
     def name(self) -> str:
@@ -77,7 +80,15 @@ class Buffer:
         `gamma` adds `discounts`. Rows whose `version` field is below `min_version` are passed over.
         """
         call = sample_call(self._calls, batch_size, timeout, n_step=n_step, gamma=gamma, min_version=min_version)
-        return self._batch(self._sampler.sample(call))
+        sample = SingleSample(self._driver.transports[0], self._calls)
+        try:
+            batch = self._batch(sample.steps(self._sampler, call))
+            sample.finish()
+            return batch
+        except BaseException as error:
+            if sample.may_have_drawn(error):
+                sample.give_back()
+            raise
 
     def batches(
         self,
@@ -133,4 +144,4 @@ class Buffer:
         return f"<replaybank buffer '{self.name}' at {self._driver.url}>"
 
     def _batch(self, steps: Steps[Reply]) -> Batch:
-        return Batch(self._driver.run(steps), self.update_priorities)
+        return Batch(self._driver.run(steps), self.update_priorities, self._origin)

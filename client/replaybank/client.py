@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any, Self, Unpack
 
 from .address import addresses
 from .buffer import Buffer
-from .calls import names, parameters
+from .calls import names
+from .calls.parameters import ParameterCalls
 from .driver import Driver
 from .protocol.errors import InvalidRequest
 from .retry import checked_timeout
@@ -22,7 +23,7 @@ class Client:
     def __init__(self, driver: Driver) -> None:
         self._driver = driver
         self._shards = len(driver.transports)
-        self._versions: dict[str, int] = {}
+        self._parameters = ParameterCalls(self._shards)
 
     @property
     def url(self) -> str:
@@ -67,16 +68,11 @@ class Client:
 
     def publish(self, name: str, tree: Any) -> int:
         """Stores policy parameters: nested dicts, lists and tuples of arrays or tensors. Returns their version."""
-        version = self._driver.run(parameters.publish(self._shards, name, tree, self._versions.get(name, 0)))
-        self._versions[name] = version
-        return version
+        return self._driver.run(self._parameters.publish(name, tree))
 
     def fetch(self, name: str, *, newer_than: int | None = None) -> tuple[int, Any] | None:
         """The latest `(version, tree)`, or None if there is nothing newer. It never waits for a version."""
-        found = self._driver.run(parameters.fetch(self._shards, name, newer_than, self._versions.get(name, 0)))
-        if found:
-            self._versions[name] = found[0]
-        return found
+        return self._driver.run(self._parameters.fetch(name, newer_than))
 
     def close(self) -> None:
         """Closes the idle connections."""

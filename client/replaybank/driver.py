@@ -6,7 +6,6 @@ import threading
 import time
 import weakref
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from typing import Any, Generic
 
 from .calls.steps import Outcomes, Result, Steps
@@ -87,8 +86,8 @@ class Running(Generic[Result]):
         try:
             while not self.done:
                 self.advance(math.inf)
-        except BaseException as error:
-            self._interrupt(error)
+        except BaseException:
+            self.abandon()
             raise
         return self._result
 
@@ -119,9 +118,9 @@ class Running(Generic[Result]):
             exchange.abandon()
         self._exchanges = {}
 
-    def _resume(self, outcomes: Any, error: BaseException | None = None) -> None:
+    def _resume(self, outcomes: Any) -> None:
         try:
-            asked = self._steps.throw(error) if error else self._steps.send(outcomes)
+            asked = self._steps.send(outcomes)
         except StopIteration as stop:
             self._result: Result = stop.value
             self.done = True
@@ -162,13 +161,3 @@ class Running(Generic[Result]):
             raise Unavailable(f"every shard is down: {lost[0]}")
         self._wake_at = now + _PROBE_SECONDS
         return False
-
-    def _interrupt(self, error: BaseException) -> None:
-        """Gives the call a moment to tidy up after a Ctrl-C."""
-        self.abandon()
-        if not isinstance(error, Exception):
-            self._patience, self._wake_at = 0.0, 0.0
-            with suppress(BaseException):
-                self._resume(None, error)
-                self.advance(GOODBYE_SECONDS)
-            self.abandon()

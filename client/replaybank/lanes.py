@@ -31,6 +31,15 @@ class Lanes:
         self._filler = np.zeros(count, bool)
         self._doubtful: Array | None = None
 
+    def keys(self, *, only_ended: bool) -> Array:
+        return self._keys[self._next_keys != self._keys] if only_ended else self._keys
+
+    def sure_to_drop(self, skip: Array | None) -> Array | None:
+        """The rows of the next step that `select` drops whatever they hold."""
+        if self._doubtful is not None:
+            return skip
+        return self._filler if skip is None else self._filler | skip
+
     def select(self, rows: Array, skip: Array | None, ends: Array | None) -> Array:
         """The packed rows to store, with their keys. `ends` is given where a filler row follows each episode."""
         rows.view(np.int64)[:, 1] = self._next_keys

@@ -1,25 +1,25 @@
-"""A writer's unsent rows, and their way to the server."""
+"""The way of a writer's rows to the server."""
 
+import atexit
 import logging
 import math
 import threading
 import time
-from collections import deque
+import weakref
+from contextlib import suppress
 
-import numpy as np
-
+from .backlog import BACKLOG_BYTES, Backlog, Parcel
 from .calls.rows import BufferCalls, Sender
+from .forks import restart_in_children
+from .interruptions import is_held_by_this_thread
+from .protocol.arrays import Array
 from .protocol.chunk import Chunk
 from .protocol.errors import InvalidRequest, ReplayError, Timeout, Unavailable
-from .protocol.limits import format_size
-from .protocol.packer import Packer
 from .retry import Reply
 from .transport import Exchange, Transport
 
 logger = logging.getLogger("replaybank")
 
-BACKLOG_BYTES = 2**25
-_CHUNK_BYTES = 2**19
 _LINGER_SECONDS = 0.04
 _POLL_SECONDS = 0.001
 _IDLE_SECONDS = 1.0
@@ -27,25 +27,8 @@ _EXIT_SECONDS = 5.0
 _FRESH_STREAM_BIT = 32
 
 
-def _in_exit_handler() -> bool:
-    """Python has joined its threads by then, so a new one would not be waited for."""
-    return not threading.main_thread().is_alive() and threading.current_thread() is threading.main_thread()
-
-
-def _rows_per_chunk(settings: Reply, rows_at_once: int) -> float:
-    """A long backlog would hide a ratio or a full queue from the actor, who would go on with an old policy."""
-    if settings["kind"] == "queue":
-        capacity = settings["capacity"]
-        if rows_at_once > capacity:
-            raise InvalidRequest(f"a step of {rows_at_once} environments does not fit a queue of {capacity} rows")
-        return max(min(capacity // 2, capacity - rows_at_once + 1), 1)
-    if settings["samples_per_insert"]:
-        return max(settings["slack"] // settings["samples_per_insert"], rows_at_once)
-    return math.inf
-
-
 class Outbox:
-    """Sends chunks in order, one at a time, and keeps each until it is acknowledged.
+    """Sends parcels in order, one at a time, and keeps each until it is acknowledged.
 
     The actor drives the sending, without blocking, because a thread beside a busy actor can go for seconds without
     the GIL. A thread serves only an idle or disconnected writer. It is no daemon, so rows that are still here when
@@ -55,54 +38,38 @@ class Outbox:
     def __init__(self, transport: Transport, calls: BufferCalls, rows_at_once: int) -> None:
         self._transport = transport
         self._calls = calls
-        self._sender = Sender()
-        self._chunk_bytes = min(_CHUNK_BYTES, calls.summary["max_body"] // 4)
-        self._chunk_rows = _rows_per_chunk(calls.summary, rows_at_once)
-        self._seal_bytes = 0.0  # Where either of the two is reached.
-        self.filling = threading.Lock()  # Guards the chunks.
-        self._packer: Packer | None = None
-        self._has_blocks = self._has_values = False
-        self._marks: list[int] = []  # The packer's, after the last rows that were taken.
-        self._stream_offset = 0  # Moves the rows that follow a dropped chunk to new streams.
-        self._open: list[bytes | memoryview] = []
-        self._open_bytes = 0
-        self._opened_at = 0.0
-        self._sealed: deque[Chunk] = deque()
-        self._sealed_bytes = 0
-        # Guards the exchange, and is taken first. Re-entrant, so that a Ctrl-C that leaks it cannot block `close`.
-        self._sending = threading.RLock()
+        self._id = Sender().id
+        self.backlog = Backlog(calls.summary, rows_at_once)
+        # Both locks are re-entrant, so that a signal handler can tell that it has interrupted their holder.
+        self.filling = threading.RLock()  # Guards the backlog.
+        self._sending = threading.RLock()  # Guards the exchange, and is taken first.
         self._exchange: Exchange | None = None
+        self._stream_offset = 0  # Moves the rows that follow a dropped parcel to new streams.
+        self._sent_aside = 0  # The rows up to here are stored, though they may still be in the backlog.
         self._acknowledged_at = 0.0
         self._refusal: ReplayError | None = None
-        self._thread: threading.Thread | None = None
+        self._is_served = False
         self.due = 0.0  # When `nudge` next has work.
         self.blocked = False  # Whether `make_room` must come before the next `put`.
 
-    def use(self, packer: Packer) -> None:
-        """Sets the packer of the rows to come. Call with `filling` held."""
-        self._seal()
-        self._packer, self._has_blocks = packer, bool(packer.schema.groups)
-        self._has_values, self._marks = any(field.varies for field in packer.schema.fields.values()), packer.marks()
-        self._seal_bytes = min(self._chunk_bytes, self._chunk_rows * packer.schema.record.itemsize)
-
     def put(self, rows: bytes | memoryview) -> None:
         """Takes packed rows. Call with `filling` held."""
-        if self._has_values:
-            self._check_values()
-        if not self._open:
-            self._opened_at = time.monotonic()
-            if _in_exit_handler():
-                self.due = 0.0
-            else:
-                self._keep_serving()
-        self._open_bytes += len(rows)
-        self._open.append(rows)
-        if self._open_bytes >= self._seal_bytes or (self._has_blocks and self._blocks_fill_a_chunk()):
+        backlog = self.backlog
+        if not backlog.open:
+            backlog.opened_at = time.monotonic()
+            self._keep_serving()
+        if backlog.put(rows):
             self._seal()
+
+    def end_streams(self, keys: Array) -> None:
+        with self.filling:
+            self.backlog.end_streams(keys)
+            if self.backlog.has_unsealed:
+                self._keep_serving()
 
     def nudge(self) -> None:
         """Moves what can move without waiting."""
-        if _in_exit_handler():
+        if _exit.has_begun:
             self.flush(_EXIT_SECONDS)
         elif not self._try_to_send(connect=False):
             self.due = time.monotonic() + 5 * _POLL_SECONDS
@@ -110,56 +77,72 @@ class Outbox:
 
     def make_room(self) -> None:
         """Waits while the backlog is full. Asks again for rows that were refused, and raises if they still are."""
-        self._drain(0 if self._refusal else BACKLOG_BYTES - 1, math.inf)
+        if not self._is_interrupting():
+            self._drain(0 if self._refusal else BACKLOG_BYTES - 1, math.inf)
 
     def flush(self, timeout: float) -> None:
+        if self._is_interrupting():
+            self._send_aside(timeout)
+            return
         with self.filling:
             self._seal()
         self._drain(0, timeout)
 
-    def _check_values(self) -> None:
-        """A step that is too large to send must not take its chunk's other rows with it."""
-        packer, limit = self._packer, self._calls.summary["max_body"]
-        assert packer is not None
-        if (size := packer.block_bytes) + self._open_bytes > limit * 0.95:
-            packer.return_to(self._marks)
-            raise InvalidRequest(f"a step of {format_size(size)} is too large for the server's --max-body")
-        self._marks = packer.marks()
+    def flush_while_it_moves(self) -> None:
+        """For a writer that nobody will close. It gives up once the server has taken nothing for a while."""
+        while True:
+            acknowledged_at = self._acknowledged_at
+            try:
+                return self.flush(_EXIT_SECONDS)
+            except ReplayError as error:
+                if not isinstance(error, Timeout) or acknowledged_at == self._acknowledged_at:
+                    return logger.warning("%s", error)
 
-    def _blocks_fill_a_chunk(self) -> bool:
-        return self._packer is not None and self._open_bytes + self._packer.block_bytes >= self._chunk_bytes
+    def _is_interrupting(self) -> bool:
+        return is_held_by_this_thread(self.filling) or is_held_by_this_thread(self._sending)
 
-    def _seal(self) -> None:
-        if self._open and self._packer:
-            rows = np.frombuffer(b"".join(self._open), np.uint8).reshape(-1, self._packer.schema.record.itemsize)
-            chunk = self._packer.chunk(rows)
-            size = self._weight(chunk)
-            # No call comes between these lines, so neither can a Ctrl-C.
-            self._open, self._open_bytes, self.due = [], 0, 0.0
-            self._sealed_bytes += size
-            self.blocked |= self._sealed_bytes >= BACKLOG_BYTES
-            self._sealed.append(chunk)
-            self._packer.clear()
-            self._marks = self._packer.marks()
-
-    def _weight(self, chunk: Chunk) -> int:
-        """Its share of the backlog, which two chunks fill where the server paces its writers."""
-        return max(chunk.nbytes, math.ceil(BACKLOG_BYTES * len(chunk) / (2 * self._chunk_rows)))
-
-    def _drain(self, keep_bytes: int, timeout: float) -> None:
+    def _send_aside(self, timeout: float) -> None:
+        """Sends every row and leaves the backlog and the exchange as the interrupted call has them."""
         deadline = time.monotonic() + timeout
         with self.filling:
+            parcels = [parcel for parcel in self.backlog.parcels() if not self._is_stored(parcel)]
+        for parcel in parcels:
+            exchange = self._exchange_for(parcel)
+            try:
+                while exchange.poll(min(_LINGER_SECONDS, timeout), connect=True) is None:
+                    if time.monotonic() >= deadline:
+                        raise _too_slow(timeout)
+            except ReplayError as error:
+                if len(parcel.chunk):
+                    raise type(error)(self._describe_unsent(error), error.status) from None
+            finally:
+                exchange.abandon()
+            self._sent_aside = parcel.rows_so_far
+
+    def _is_stored(self, parcel: Parcel) -> bool:
+        return len(parcel.chunk) > 0 and parcel.rows_so_far <= self._sent_aside
+
+    def _seal(self) -> None:
+        self.backlog.seal()
+        self.due = 0.0
+        self.blocked |= self.backlog.sealed_bytes >= BACKLOG_BYTES
+
+    def _drain(self, keep_bytes: int, timeout: float) -> None:
+        backlog, deadline = self.backlog, time.monotonic() + timeout
+        with self.filling:
             refusal, self._refusal = self._refusal, None
-            if self._sealed and not _in_exit_handler():
+            if backlog.sealed:
                 self._keep_serving()
         if isinstance(refusal, InvalidRequest):
             raise refusal
         try:
-            while self._sealed_bytes > keep_bytes:
+            while backlog.sealed_bytes > keep_bytes:
                 with self._sending:
                     self._advance(min(_LINGER_SECONDS, timeout), connect=True)
-                if self._sealed_bytes > keep_bytes and time.monotonic() >= deadline:
-                    raise Timeout(f"the server did not take them within {timeout:g} s")
+                if backlog.sealed_bytes > keep_bytes and time.monotonic() >= deadline:
+                    if self._count_unsent():
+                        raise _too_slow(timeout)
+                    break
         except InvalidRequest:
             self._refusal = None
             raise
@@ -167,87 +150,143 @@ class Outbox:
             raise type(error)(self._describe_unsent(error), error.status) from None
         self.blocked = False
 
-    def _describe_unsent(self, reason: object) -> str:
+    def _count_unsent(self) -> int:
         with self.filling:
-            self._seal()
-            return f"{sum(map(len, self._sealed))} rows for buffer '{self._calls.name}' are not sent: {reason}"
+            return sum(len(parcel.chunk) for parcel in self.backlog.parcels() if not self._is_stored(parcel))
+
+    def _describe_unsent(self, reason: object) -> str:
+        return f"{self._count_unsent()} rows for buffer '{self._calls.name}' are not sent: {reason}"
 
     def _try_to_send(self, *, connect: bool) -> bool:
         """Returns False if someone else is sending, or a connection has to be opened first."""
-        if not self._sending.acquire(blocking=False):
+        if is_held_by_this_thread(self._sending):
             return False
         try:
+            if not self._sending.acquire(blocking=False):
+                return False
             if self._refusal is None:
                 self._advance(0.0, connect=connect)
             return not (self._exchange and self._exchange.wants_connection)
         except ReplayError:
             return True  # An outage is ridden out, and a refusal is kept for the actor's next call.
         finally:
-            self._sending.release()
+            try:  # noqa: SIM105  A Ctrl-C can come at any call before this one, and would leave the lock held.
+                self._sending.release()
+            except RuntimeError:
+                pass
 
     def _advance(self, timeout: float, *, connect: bool) -> None:
         while exchange := self._exchange or self._begin():
-            self.due = time.monotonic() + _POLL_SECONDS
+            self.due, parcel = time.monotonic() + _POLL_SECONDS, self.backlog.sealed[0]
+            reply: Reply | None = {}
             try:
-                reply = exchange.poll(timeout, connect=connect)
+                if not self._is_stored(parcel):
+                    reply = exchange.poll(timeout, connect=connect)
             except ReplayError as error:
-                if isinstance(error, InvalidRequest):  # Asking again cannot help, and would hold up all later rows.
-                    refused = f"the server refused {len(self._sealed[0])} rows for buffer '{self._calls.name}'"
-                    error = InvalidRequest(f"{refused}, which are dropped: {error}")
-                    self._stream_offset += 1 << _FRESH_STREAM_BIT
-                    self._finish_chunk()
-                if not isinstance(error, Unavailable):
-                    self._refusal, self.blocked = error, True
-                raise error from None
+                if len(parcel.chunk):  # Without word of a stream's end, the server goes by its silence.
+                    raise self._note_failure(error, parcel) from None
             if reply is None:
                 return
             self._calls.note_appended(reply)
             self._acknowledged_at, timeout = time.monotonic(), 0.0
-            self._finish_chunk()
+            self._finish_parcel()
 
-    def _finish_chunk(self) -> None:
+    def _note_failure(self, error: ReplayError, parcel: Parcel) -> ReplayError:
+        if isinstance(error, InvalidRequest):  # Asking again cannot help, and would hold up all later rows.
+            refused = f"the server refused {len(parcel.chunk)} rows for buffer '{self._calls.name}'"
+            error = InvalidRequest(f"{refused}, which are dropped: {error}")
+            self._stream_offset += 1 << _FRESH_STREAM_BIT
+            self._finish_parcel()
+        if not isinstance(error, Unavailable):
+            self._refusal, self.blocked = error, True
+        return error
+
+    def _finish_parcel(self) -> None:
         with self.filling:
-            self._sealed_bytes -= self._weight(self._sealed[0])
-            self._exchange = None
-            self._sealed.popleft()
+            exchange, self._exchange = self._exchange, None
+            self.backlog.drop_oldest()
+        if exchange:
+            exchange.abandon()
 
     def _begin(self) -> Exchange | None:
+        backlog = self.backlog
         with self.filling:
             now = time.monotonic()
-            if not self._sealed and now >= self._opened_at + _LINGER_SECONDS:
+            if not backlog.sealed and now >= backlog.opened_at + _LINGER_SECONDS:
                 self._seal()
-            if not self._sealed:
-                self.due = (self._opened_at if self._open else now) + _LINGER_SECONDS
+            if not backlog.sealed:
+                self.due = (backlog.opened_at if backlog.has_unsealed else now) + _LINGER_SECONDS
                 return None
-        chunk = self._sealed[0]
+        self._exchange = self._exchange_for(backlog.sealed[0])
+        return self._exchange
+
+    def _exchange_for(self, parcel: Parcel) -> Exchange:
+        chunk, rows_so_far, ended, _ = parcel
         if self._stream_offset:
             chunk = Chunk(chunk.schema, chunk.rows.copy(), chunk.sheets)
             chunk.streams[:] ^= self._stream_offset
-        self._exchange = Exchange(self._transport, self._calls.append_call(chunk, self._sender, None))
-        return self._exchange
+        call = self._calls.append_call(chunk, self._id, rows_so_far, None)
+        call.message["counts_rows"] = True
+        if ended is not None:
+            call.message["ended"] = ended ^ self._stream_offset
+        if not len(chunk):
+            call.wait = None
+        return Exchange(self._transport, call, None if len(chunk) else 0.0)
 
     def _keep_serving(self) -> None:
-        if self._thread is None:
-            thread = threading.Thread(target=self._serve, name="replaybank-writer", daemon=False)
-            thread.start()
-            self._thread = thread
+        if _exit.has_begun:
+            self.due = 0.0
+        elif not self._is_served:
+            _exit.outboxes.add(self)
+            with suppress(RuntimeError):  # From Python 3.12 on, an exit handler can start no thread.
+                threading.Thread(target=self._serve, name="replaybank-writer", daemon=False).start()
+            self._is_served = True
 
     def _serve(self) -> None:
+        backlog = self.backlog
         busy_at = wanted_at = time.monotonic()
         while True:
-            flowing = self._sealed and time.monotonic() < max(self._acknowledged_at, self._opened_at) + 0.1
+            flowing = backlog.sealed and time.monotonic() < max(self._acknowledged_at, backlog.opened_at) + 0.1
             time.sleep(2 * _POLL_SECONDS if flowing else _LINGER_SECONDS / 2)
             self._try_to_send(connect=True)
             now, exiting = time.monotonic(), not threading.main_thread().is_alive()
             wanted_at = max(wanted_at, self._acknowledged_at) if exiting else now
             with self.filling:
-                if self._open or self._sealed or self._refusal:
+                if backlog.has_unsealed or backlog.sealed or self._refusal:
                     busy_at = now
                     reason = self._refusal or ("the program has ended" if now > wanted_at + _EXIT_SECONDS else None)
                     if reason:
-                        self._thread = None
+                        self._stop_serving()
                         break
                 elif exiting or now > busy_at + _IDLE_SECONDS:
-                    self._thread = None
-                    return
+                    return self._stop_serving()
         logger.warning("%s", reason if isinstance(reason, InvalidRequest) else self._describe_unsent(reason))
+
+    def _stop_serving(self) -> None:
+        self._is_served = False
+        _exit.outboxes.discard(self)
+
+
+def _too_slow(timeout: float) -> Timeout:
+    return Timeout(f"the server did not take them within {timeout:g} s")
+
+
+class _Exit:
+    """Python joins its threads before it runs the exit handlers, so rows that one of those adds have no thread."""
+
+    def __init__(self) -> None:
+        self.has_begun = False
+        self.outboxes: weakref.WeakSet[Outbox] = weakref.WeakSet()  # Those whose thread has not finished.
+        atexit.register(self._flush)
+        restart_in_children(self)
+
+    def _start_afresh(self) -> None:
+        self.outboxes = weakref.WeakSet()
+
+    def _flush(self) -> None:
+        self.has_begun = True
+        for outbox in list(self.outboxes):
+            outbox.flush_while_it_moves()
+
+
+_exit = _Exit()

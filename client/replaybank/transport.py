@@ -15,6 +15,8 @@ _CONNECT_SECONDS = 10.0
 _LONGEST_BLOCK = 3600.0
 _PAUSE_AFTER_ERROR = 0.2
 
+_with_token: "weakref.WeakSet[Transport]" = weakref.WeakSet()
+
 
 class Transport:
     """Safe across threads, forks and pickling: every call has a connection to itself."""
@@ -25,6 +27,8 @@ class Transport:
         self.patience = patience
         self.idle: deque[Connection] = deque()
         restart_in_children(self)
+        if address.token:
+            _with_token.add(self)
         weakref.finalize(self, _close_all, self.idle).atexit = False
 
     def __reduce__(self) -> tuple[type, tuple[Address, float]]:
@@ -35,6 +39,11 @@ class Transport:
 
     def _start_afresh(self) -> None:
         self.close()
+
+
+def token_in_use(url: str) -> str | None:
+    """The one that a client in this process has for the server at `url`."""
+    return next((transport.address.token for transport in list(_with_token) if transport.url == url), None)
 
 
 def _close_all(connections: deque[Connection]) -> None:

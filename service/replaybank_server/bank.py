@@ -41,7 +41,7 @@ class Bank:
         self._data = data
         self._waiters = Waiters("the server")
         self._upkeep = Upkeep()
-        self._deletions: deque[str] = deque(maxlen=1024)
+        self._nonces: deque[str] = deque(maxlen=1024)  # Of the latest deletions and renamings.
         self._has_discarded = True
         for name, folders in sorted(data.folders("buffers").items()):
             self._recover_buffer(name, folders)
@@ -95,7 +95,7 @@ class Bank:
         return self.hosted[name]
 
     def delete(self, name: str, nonce: str | None) -> None:
-        if nonce in self._deletions:
+        if nonce in self._nonces:
             return
         if name in self.unreadable:
             for folder in reversed(self._data.folders("buffers")[name]):
@@ -104,7 +104,35 @@ class Bank:
         else:
             self._retire(self.find(name), NotFound(f"buffer '{name}' was deleted"))
         if nonce:
-            self._deletions.append(nonce)
+            self._nonces.append(nonce)
+
+    async def rename(self, name: str, to: str, *, replace: bool, nonce: str | None) -> None:
+        """After any crash `to` is the whole of one of the two buffers."""
+        if nonce not in self._nonces:
+            await self._put_on_disk(self.find(name))
+        if nonce in self._nonces or name == to:
+            return
+        self._require_readable(checked_name(to))
+        hosted, old = self.find(name), self.hosted.get(to)
+        if old and not replace:
+            raise Conflict(f"buffer '{to}' exists: choose another name, or ask to replace it")
+        buffer, journal, folder = hosted.buffer, hosted.journal, hosted.journal.log.directory
+        journal.move_to(self._data.new_folder("buffers", to))
+        try:
+            if old:
+                self._retire(old, Unavailable(f"buffer '{to}' was replaced: ask again"))
+        except OutOfSpace:
+            journal.move_to(folder)
+            raise
+        del self.hosted[name]
+        hosted.quota.release()
+        hosted.waiters.dismiss(NotFound(f"buffer '{name}' was renamed to '{to}'"))
+        buffer.name, quota = to, Quota(self.budget, f"buffer '{to}'")
+        quota.settle(buffer)
+        self._host(buffer, quota, journal)
+        self._has_discarded = True  # Emptying those syncs the folders' names too.
+        if nonce:
+            self._nonces.append(nonce)
 
     async def publish(self, name: str, tree: Any, least_version: int, nonce: str | None, caller: Caller) -> int:
         parameters = self.parameters.get(checked_name(name))
@@ -115,6 +143,10 @@ class Bank:
         version = await parameters.publish(tree, least_version, nonce, caller)
         self.parameters[name] = parameters
         return version
+
+    async def renumber(self, name: str, least_version: int, caller: Caller) -> int:
+        parameters = self.parameters.get(checked_name(name))
+        return await parameters.renumber(least_version, caller) if parameters else 0
 
     def tick(self) -> None:
         """Call once a second."""
@@ -134,6 +166,15 @@ class Bank:
 
     async def save(self) -> None:
         await self._upkeep.finish([*(hosted.journal for hosted in self.hosted.values()), *self.parameters.values()])
+
+    async def _put_on_disk(self, hosted: Hosted) -> None:
+        """Returns with no disk task running."""
+        await self._upkeep.until_idle(hosted.journal)
+        if self.hosted.get(hosted.buffer.name) is hosted:
+            self._upkeep.start(hosted.journal, hosted.waiters, closing=True)
+            await self._upkeep.until_idle(hosted.journal)
+        if self._upkeep.is_failing(hosted.journal):
+            raise OutOfSpace(f"cannot put buffer '{hosted.buffer.name}' on the disk; the server's log says why")
 
     def _host(self, buffer: Buffer, quota: Quota, journal: Journal) -> Hosted:
         hosted = self.hosted[buffer.name] = (HostedQueue if buffer.queue else Hosted)(buffer, quota, journal)

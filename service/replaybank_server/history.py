@@ -36,7 +36,7 @@ class History:
         """Call once a second."""
         now, counters, store = time.monotonic(), self._buffer.counters, self._buffer.store
         self._counters.append((now, dict(counters)))
-        self._traffic.append((now, counters["appended"], counters["sampled"]))
+        self._traffic.append((now, counters["appended"], counters["sampled"] - counters["unused"]))
         if store and store.blueprint.reward and (new := store.streams.episode_count - self.returns.episodes):
             self.returns.add(now, new, store.streams.recent_episodes["reward"][:new].tolist())
 

@@ -4,12 +4,14 @@ from contextlib import suppress
 
 import numpy as np
 
-from replaybank.protocol.errors import OutOfSpace
+from replaybank.protocol.chunk import Chunk
+from replaybank.protocol.errors import InvalidRequest, OutOfSpace
 
 from .core.buffer import Wanted
 from .core.queue import Queue, joined
+from .core.readers import Turn
 from .core.reading import Reply
-from .hosted import Hosted
+from .hosted import ANYBODY, Hosted
 from .persistence.records import Kind
 from .waiters import Caller
 
@@ -20,39 +22,53 @@ class HostedQueue(Hosted):
         assert self.buffer.queue is not None
         return self.buffer.queue
 
-    async def take(self, wanted: Wanted, reader: int, sequence: int, caller: Caller) -> Reply:
+    async def sample(self, wanted: Wanted, caller: Caller, turn: Turn = ANYBODY) -> Reply:
         """Reader 0 has nobody to repeat its request, so its batch is not kept."""
+        reader, sequence, ahead = turn
+        if ahead:
+            raise InvalidRequest(f"buffer '{self.buffer.name}' is a queue, so it has no prefetch: open it again")
 
         def obstacle() -> str | None:
-            if self.queue.repeat(reader, sequence):
-                return None
-            reason = self.buffer.why_not_sample(wanted)
-            if reason and self.buffer.end - self.buffer.head >= self.buffer.settings.capacity:
-                self._take(wanted, None, 0)  # Old rows fill the queue, and keep out the new ones that we wait for.
-            return reason
+            self.buffer.readers.require_open(reader)
+            return None if self.queue.repeat(reader, sequence) else self.buffer.why_not_sample(wanted)
 
         if reader and reader not in self.queue.leases and self.queue.leases:
             self.quota.check_new_reader()
         if obstacle():
-            self.acknowledge(reader, sequence - 1, closing=False)
+            self._acknowledge(reader, sequence - 1, closing=False)
             await self.waiters.until_clear("sample", wanted, obstacle, caller)
         caller.check_room(self.buffer.reply_bytes(wanted.batch_size))
         reply = self.queue.repeat(reader, sequence) or self._take(wanted, reader, sequence)
         self.waiters.wake()
         return reply
 
-    def acknowledge(self, reader: int, sequence: int, *, closing: bool) -> None:
+    def close_reader(self, reader: int, sequence: int) -> None:
+        self._acknowledge(reader, sequence, closing=True)
+        super().close_reader(reader, sequence)
+
+    def acknowledge_revocably(self, reader: int, sequence: int) -> None:
         if reader in self.queue.leases:
-            self.journal.write_message(Kind.ACKNOWLEDGE, {"reader": reader, "sequence": sequence, "closing": closing})
-            self.queue.acknowledge(reader, sequence, closing=closing)
-            self.waiters.wake()
+            self.journal.write_message(Kind.ACKNOWLEDGE, {"reader": reader, "sequence": sequence, "revocable": True})
+            self.queue.acknowledge_revocably(reader, sequence)
 
     def tick(self) -> None:
         super().tick()
         for reader in self.queue.expired():
             with suppress(OutOfSpace):
-                self.acknowledge(reader, 0, closing=True)
+                self._acknowledge(reader, 0, closing=True)
+        self.queue.drop_old_revocable()
         self.quota.settle(self.buffer)
+
+    def _store(self, chunk: Chunk, writer: int, sequence: int) -> Reply:
+        if self.buffer.is_clogged:
+            self._take(Wanted(0, min_version=self.buffer.starved_bound), None, 0)
+        return super()._store(chunk, writer, sequence)
+
+    def _acknowledge(self, reader: int, sequence: int, *, closing: bool) -> None:
+        if reader in self.queue.leases or (closing and reader in self.queue.revocable):
+            self.journal.write_message(Kind.ACKNOWLEDGE, {"reader": reader, "sequence": sequence, "closing": closing})
+            self.queue.acknowledge(reader, sequence, closing=closing)
+            self.waiters.wake()
 
     def _take(self, wanted: Wanted, reader: int | None, sequence: int) -> Reply:
         if reader is None:  # All the rows that are new enough.

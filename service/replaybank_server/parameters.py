@@ -1,5 +1,6 @@
 """The latest policy parameters under one name."""
 
+import secrets
 import time
 from pathlib import Path
 from typing import Any
@@ -59,17 +60,27 @@ class Parameters:
     async def publish(self, tree: Any, least_version: int, nonce: str | None, caller: Caller) -> int:
         await self.waiters.until_clear("publish", None, self.log.why_not_write, caller)
         if nonce is None or nonce != self.latest["nonce"]:
-            latest = {"version": max(self.latest["version"] + 1, least_version), "nonce": nonce, "tree": tree}
-            payload = wire.encode(latest)
-            wire.require_decodable(payload)
-            self._budget.check(self._holder, size := sum(map(len, payload)))
-            if self.log.sizes.get(self.log.number, SEGMENT_BYTES) >= SEGMENT_BYTES:
-                self.log.roll(None, record(Kind.PARAMETERS, payload))
-            else:
-                self.log.write(record(Kind.PARAMETERS, payload))
-            self._budget.assign(self._holder, size)
-            self.latest, self.nbytes, self._segment = latest, size, self.log.number
+            version = max(self.latest["version"] + 1, least_version)
+            self._store({"version": version, "nonce": nonce or secrets.token_hex(8), "tree": tree})
         return self.latest["version"]
+
+    async def renumber(self, least_version: int, caller: Caller) -> int:
+        """For when this server has lost versions that its actors still hold, and has given out lower ones since."""
+        await self.waiters.until_clear("publish", None, self.log.why_not_write, caller)
+        if "tree" in self.latest and self.latest["version"] < least_version:
+            self._store(self.latest | {"version": least_version})
+        return self.latest["version"]
+
+    def _store(self, latest: dict[str, Any]) -> None:
+        payload = wire.encode(latest)
+        wire.require_decodable(payload)
+        self._budget.check(self._holder, size := sum(map(len, payload)))
+        if self.log.sizes.get(self.log.number, SEGMENT_BYTES) >= SEGMENT_BYTES:
+            self.log.roll(None, record(Kind.PARAMETERS, payload))
+        else:
+            self.log.write(record(Kind.PARAMETERS, payload))
+        self._budget.assign(self._holder, size)
+        self.latest, self.nbytes, self._segment = latest, size, self.log.number
 
     async def keep_up(self, *, closing: bool = False) -> None:
         if self.log.sizes:

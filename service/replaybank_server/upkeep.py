@@ -26,14 +26,21 @@ class Upkeep:
         self._tasks: dict[Keeper, asyncio.Task[None]] = {}
         self._failing: set[Keeper] = set()
 
-    def start(self, keeper: Keeper, waiters: Waiters) -> None:
+    def start(self, keeper: Keeper, waiters: Waiters, *, closing: bool = False) -> None:
         def done(task: object) -> None:
             del self._tasks[keeper]
             waiters.wake()  # They may have waited for the disk.
 
         if keeper not in self._tasks and (keeper.is_behind or keeper in self._failing):
-            self._tasks[keeper] = asyncio.create_task(self._run(keeper))
+            self._tasks[keeper] = asyncio.create_task(self._run(keeper, closing=closing))
             self._tasks[keeper].add_done_callback(done)
+
+    async def until_idle(self, keeper: Keeper) -> None:
+        while keeper in self._tasks:
+            await asyncio.wait([self._tasks[keeper]])
+
+    def is_failing(self, keeper: Keeper) -> bool:
+        return keeper in self._failing
 
     def cancel(self, keeper: Keeper) -> None:
         self._failing.discard(keeper)

@@ -30,7 +30,7 @@ class Settings(TypedDict, total=False):
     eps: float
     min_size: int | None
     schema: Any
-    roles: Mapping[str, str | Sequence[str]] | None
+    roles: Mapping[str, str | Sequence[str] | None] | None
     sequences: Sequences | None
     samples_per_insert: float | None
     slack: float | None
@@ -78,11 +78,24 @@ def list_buffers(shards: int) -> Steps[dict[str, Reply]]:
     return {name: merge_infos(infos, shards, checked=False) for name, infos in sorted(by_name.items())}
 
 
+def rename(shards: int, name: str, to: str, *, replace: bool, nonce: str) -> Steps[None]:
+    """A repeat with the same `nonce` finishes what an interrupted call began."""
+    yield from _require_all_up(shards)
+    yield from ask_each(
+        shards, Call("POST", f"{buffer_path(name)}/rename", {"to": to, "replace": replace, "nonce": nonce})
+    )
+
+
 def delete(shards: int, name: str) -> Steps[None]:
-    if shards > 1:
-        yield from ask_each(shards, Call("GET", "/v1/buffers"))  # With a shard down, nothing is deleted.
+    yield from _require_all_up(shards)
     call = Call("DELETE", buffer_path(name), {"nonce": secrets.token_hex(8)})
     errors = [error for error in (yield dict.fromkeys(range(shards), call)).values() if isinstance(error, ReplayError)]
     for error in errors:
         if len(errors) == shards or not isinstance(error, NotFound):
             raise error
+
+
+def _require_all_up(shards: int) -> Steps[None]:
+    """So that a shard that is down leaves the others unchanged."""
+    if shards > 1:
+        yield from ask_each(shards, Call("GET", "/v1/buffers"))

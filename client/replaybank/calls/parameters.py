@@ -7,7 +7,7 @@ import enum
 import importlib.util
 import secrets
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,34 +19,67 @@ from ..retry import Call, Reply
 from .steps import Steps, ask_one, ask_those_up, checked_count
 
 
-def publish(shards: int, name: str, tree: Any, floor: int = 0) -> Steps[int]:
-    """`floor` is the highest version that this client has seen. The shards that know it may all be down."""
-    path, message = _path(name), {"tree": _packed(tree, ()), "nonce": secrets.token_hex(8)}
-    if shards > 1:  # A shard that was down has missed versions, and must not give out an old number.
-        message["version"] = max(floor, *(yield from _versions(shards, path)).values()) + 1
-    replies = yield from ask_those_up(shards, Call("PUT", path, message))
-    return max(reply["version"] for reply in replies.values())
+class Seen(NamedTuple):
+    """A version, and the nonce of the request that published it."""
+
+    version: int = 0
+    nonce: str | None = None
 
 
-def fetch(shards: int, name: str, newer_than: int | None, floor: int = 0) -> Steps[tuple[int, Any] | None]:
-    path, known, shard = _path(name), 0 if newer_than is None else checked_count(newer_than, "newer_than", -1), 0
-    if shards > 1:
-        versions = yield from _versions(shards, path)
-        newest = max(versions.values())
-        if newest <= known or newest < floor:
+class ParameterCalls:
+    """Remembers the latest version of each name, so that versions go on rising when a server has lost its data."""
+
+    def __init__(self, shards: int) -> None:
+        self._shards = shards
+        self._seen: dict[str, Seen] = {}
+
+    def publish(self, name: str, tree: Any) -> Steps[int]:
+        path, nonce, known = _path(name), secrets.token_hex(8), self._seen.get(name, Seen()).version
+        message = {"tree": _packed(tree, ()), "nonce": nonce}
+        if self._shards > 1:  # A shard that was down has missed versions, and must not give out an old number.
+            known = max(known, *(latest.version for latest in (yield from self._latest(path)).values()))
+        replies = yield from ask_those_up(self._shards, Call("PUT", path, message | {"version": known + 1}))
+        version = max(reply["version"] for reply in replies.values())
+        self._seen[name] = Seen(version, nonce)
+        return version
+
+    def fetch(self, name: str, newer_than: int | None) -> Steps[tuple[int, Any] | None]:
+        path, seen, shard = _path(name), self._seen.get(name, Seen()), 0
+        known = 0 if newer_than is None else checked_count(newer_than, "newer_than", -1)
+        if self._shards > 1:
+            by_shard = yield from self._latest(path)
+            newest = max(latest.version for latest in by_shard.values())
+            shard = secrets.choice([shard for shard, latest in by_shard.items() if latest.version == newest])
+            if newest < seen.version and len(by_shard) < self._shards:  # The shards that have ours may be down.
+                return None
+            if newest <= known and not _was_lost(seen, by_shard[shard]):
+                return None
+        call = Call("GET", path, {"newer_than": known})
+        reply = yield from ask_one(shard, call)
+        if _was_lost(seen, _seen_in(reply)):
+            yield from ask_those_up(self._shards, Call("POST", f"{path}/renumber", {"version": seen.version + 1}))
+            reply = yield from ask_one(shard, call)
+        if "tree" not in reply:
             return None
-        shard = secrets.choice([shard for shard, version in versions.items() if version == newest])
-    reply = yield from ask_one(shard, Call("GET", path, {"newer_than": known}))
-    return (reply["version"], _unpacked(reply["tree"])) if "tree" in reply else None
+        self._seen[name] = _seen_in(reply)
+        return reply["version"], _unpacked(reply["tree"])
+
+    def _latest(self, path: str) -> Steps[dict[int, Seen]]:
+        replies = yield from ask_those_up(self._shards, Call("GET", path, {"newer_than": 2**62}))
+        return {shard: _seen_in(reply) for shard, reply in replies.items()}
 
 
 def _path(name: str) -> str:
     return f"/v1/parameters/{checked_name(name)}"
 
 
-def _versions(shards: int, path: str) -> Steps[dict[int, int]]:
-    replies = yield from ask_those_up(shards, Call("GET", path, {"newer_than": 2**62}))
-    return {shard: reply["version"] for shard, reply in replies.items()}
+def _seen_in(reply: Reply) -> Seen:
+    return Seen(reply["version"], reply.get("nonce"))
+
+
+def _was_lost(seen: Seen, latest: Seen) -> bool:
+    """Whether the server has begun to count again, from below a version that we had."""
+    return 0 < latest.version <= seen.version and latest != seen
 
 
 def _packed(node: Any, path: tuple[Any, ...]) -> Any:

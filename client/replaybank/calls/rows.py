@@ -1,5 +1,6 @@
 """Appending, reading and changing a buffer's rows."""
 
+import math
 import secrets
 from collections import deque
 from collections.abc import Container, Iterable
@@ -14,7 +15,7 @@ from ..protocol.chunk import Chunk
 from ..protocol.errors import Conflict, InvalidRequest
 from ..protocol.limits import checked_name
 from ..protocol.packer import Packer
-from ..protocol.roles import Roles
+from ..protocol.roles import first_schema
 from ..protocol.schema import Schema, decode_schema
 from ..protocol.stream_keys import FLAG_BITS, named_key
 from ..protocol.write_back import pack_write_back
@@ -36,8 +37,10 @@ class Sender:
     """An id and its sequence numbers, by which the server recognises a repeated request."""
 
     def __init__(self) -> None:
-        self.id = secrets.randbits(62) + 1
-        self.sequence = 0
+        self.renew()
+
+    def renew(self) -> None:
+        self.id, self.sequence = secrets.randbits(62) + 1, 0
 
 
 class _Senders:
@@ -57,7 +60,7 @@ class _Senders:
         self.idle.clear()
 
 
-_senders = _Senders()
+senders = _Senders()
 
 
 def buffer_path(name: str) -> str:
@@ -81,8 +84,14 @@ class BufferCalls:
     def _learn(self, summary: Reply) -> None:
         self.summary = summary
         self.kind: str = summary["kind"]
-        self.roles = Roles(summary["roles"])
+        self.pads_windows = bool(summary["sequences"]) and summary["sequences"]["episodes"] == "pad"
         self.schema = None if summary["schema"] is None else decode_schema(msgpack.packb(summary["schema"]))
+
+    @property
+    def max_block_bytes(self) -> float:
+        """The largest frame or value of variable length that every shard takes."""
+        max_bytes = self.summary["max_bytes"]
+        return max_bytes // self.shards if max_bytes and self.kind != "queue" else math.inf
 
     def refresh(self) -> Steps[Reply]:
         call = Call("GET", self.path, {"brief": True})
@@ -108,7 +117,7 @@ class BufferCalls:
 
     def schema_for(self, tree: Any, *, batched: bool) -> Schema:
         """The buffer's schema if it is known. Otherwise a proposal, which the server takes or converts from."""
-        return self.schema or Schema.infer(tree, batched=batched, reward=self.roles.name("reward"))
+        return self.schema or first_schema(tree, self.summary["roles"], batched=batched)
 
     def append(
         self, rows: Any, priorities: Any, stream: str | None, timeout: float | None, down: Container[int] = ()
@@ -136,19 +145,23 @@ class BufferCalls:
         return shard
 
     def append_chunk(self, chunk: Chunk, shard: int, timeout: float | None, *, exact: bool = False) -> Steps[Array]:
-        sender = _senders.take()
-        call = self.append_call(chunk, sender, timeout)
+        sender = senders.take()
+        sender.sequence += 1
+        call = self.append_call(chunk, sender.id, sender.sequence, timeout)
         call.message["exact"] = exact
         reply = yield from ask_one(shard, call)
-        _senders.idle.append(sender)  # Not after an error: the request could still be on its way.
+        senders.idle.append(sender)  # Not after an error: the request could still be on its way.
         self.note_appended(reply)
         return np.arange(reply["first_id"], reply["first_id"] + reply["count"], dtype=np.int64)
 
-    def append_call(self, chunk: Chunk, sender: Sender, timeout: float | None) -> Call:
-        wait = checked_timeout(timeout)
-        sender.sequence += 1
-        message = {"packed": chunk.to_message(), "writer": sender.id, "sequence": sender.sequence}
-        return Call("POST", f"{self.path}/append", message, wait)
+    def append_call(self, chunk: Chunk, writer: int, sequence: int, timeout: float | None) -> Call:
+        message = {"packed": chunk.to_message(), "writer": writer, "sequence": sequence}
+        return Call("POST", f"{self.path}/append", message, checked_timeout(timeout))
+
+    def end_streams(self, keys: Array, shard: int) -> Steps[Reply]:
+        assert self.schema is not None
+        no_rows = Packer(self.schema).chunk(np.zeros((0, self.schema.record.itemsize), np.uint8))
+        return ask_one(shard, Call("POST", f"{self.path}/append", {"packed": no_rows.to_message(), "ended": keys}))
 
     def note_appended(self, reply: Reply) -> None:
         if "schema" in reply:

@@ -1,4 +1,4 @@
-"""Drawing a batch from one server or from shards, and taking one from a queue."""
+"""Drawing a batch from one server or from shards."""
 
 import logging
 import time
@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from ..forks import restart_in_children
-from ..protocol.errors import InvalidRequest, ReplayError, Timeout
+from ..protocol.errors import InvalidRequest, Timeout
 from ..retry import WAIT_SLICE, Call, Reply, checked_timeout
-from .rows import BufferCalls, PriorityUpdate, Sender
+from .rows import BufferCalls, PriorityUpdate
 from .steps import Steps, ask, ask_one, checked_count
 
 logger = logging.getLogger("replaybank")
@@ -48,8 +48,6 @@ class Sampler:
         self._rng = np.random.default_rng(self._calls.summary["seed"]) if self._calls.shards > 1 else None
 
     def sample(self, call: Call, update: PriorityUpdate | None = None) -> Steps[Reply]:
-        if self._calls.kind == "queue":
-            return (yield from Reader(self._calls).take_once(call))
         if self._rng is None:
             call = Call("POST", call.path, {**call.message, "update": update}, call.wait) if update else call
             return (yield from ask_one(0, call))
@@ -108,43 +106,6 @@ def _joined(replies: dict[int, Reply], shares: Any, drawn: list[int], rng: np.ra
     )
     places = rng.permutation(sum(len(part["ids"]) for part in parts))
     return {"parts": parts, "places": places, "least_probability": least}
-
-
-class Reader:
-    """Takes a queue's batches. Asking for the next acknowledges the last; asking again after an error repeats it."""
-
-    def __init__(self, calls: BufferCalls) -> None:
-        self._calls = calls
-        self._start_afresh()
-        restart_in_children(self)
-
-    def _start_afresh(self) -> None:
-        self._sender = Sender()
-
-    def sample(self, call: Call, update: PriorityUpdate | None = None) -> Steps[Reply]:
-        message = {**call.message, "reader": self._sender.id, "sequence": self._sender.sequence + 1}
-        reply = yield from ask_one(0, Call("POST", call.path, message, call.wait))
-        self._sender.sequence += 1
-        return reply
-
-    def close(self) -> Steps[None]:
-        """Acknowledges what has arrived. A batch that was sent and did not arrive goes to the next reader."""
-        message = {"reader": self._sender.id, "sequence": self._sender.sequence}
-        yield from ask_one(0, Call("POST", f"{self._calls.path}/acknowledge", message))
-
-    def take_once(self, call: Call) -> Steps[Reply]:
-        try:
-            reply = yield from self.sample(call)
-        except (ReplayError, GeneratorExit):
-            raise
-        except BaseException:  # Ctrl-C or a cancelled task, which the driver passes in.
-            yield from self.close()
-            raise
-        try:
-            yield from self.close()
-        except ReplayError as error:
-            logger.warning("a batch from queue '%s' may be handed out again: %s", self._calls.name, error)
-        return reply
 
 
 def checked_prefetch(calls: BufferCalls, prefetch: int | None) -> int:

@@ -4,14 +4,15 @@ import logging
 import os
 import secrets
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from ..calls import names
 from ..calls.rows import BufferCalls
 from ..driver import GOODBYE_SECONDS, Driver
-from ..protocol.errors import Conflict, InvalidRequest, OutOfSpace, ReplayError
+from ..protocol.errors import Conflict, InvalidRequest, NotFound, OutOfSpace, ReplayError
 from ..protocol.limits import checked_name
 from .formats import open_source
 from .loading import Loader
@@ -39,9 +40,9 @@ def import_dataset(
     with open_source(Path(path), extras) as source:
         placement = Placement(with_progress(source.parts(), "checking", source.rows), shards, source.shards)
         settings = _settings(source, given) | {"capacity": _capacity(capacity, source, placement, shards)}
-        if old:
-            _rehearse(driver, name, source, placement, settings)
-        calls = _fill(driver, name, source, placement, settings | {"if_exists": if_exists}, "importing")
+        with _draft(driver, name, replaces=old is not None) as draft:
+            _fill(driver, draft, source, placement, settings)
+            _put_in_place(driver, draft, name, replace=if_exists == "replace")
     if left_out := source.rows - placement.rows:
         logger.warning(
             "left out %d of the %d rows of '%s': each is the last of an episode that did not terminate, and the file "
@@ -50,7 +51,7 @@ def import_dataset(
         )
     if source.unused:
         logger.warning("left out what is not per row in '%s': %s", path, ", ".join(source.unused))
-    return calls
+    return driver.run(names.find(shards, name, 0))
 
 
 def _settings(source: Source, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -74,45 +75,55 @@ def _capacity(asked: int | None, source: Source, placement: Placement, shards: i
     return asked
 
 
-def _rehearse(driver: Driver, name: str, source: Source, placement: Placement, settings: dict[str, Any]) -> None:
-    """Imports under a passing name. Only the server knows if the rows fit, and it has no way to rename a buffer."""
-    trial = f"{name[:100]}.trial-{secrets.token_hex(4)}"
-    try:
-        _fill(driver, trial, source, placement, settings | {"if_exists": "error", "durable": False}, "trying")
-    except OutOfSpace as error:
-        raise OutOfSpace(
-            f"buffer '{name}' is kept, because its replacement does not fit beside it; if its rows can go, delete it "
-            f"first ({error})"
-        ) from None
-    driver.run(names.delete(len(driver.transports), trial))
-
-
-def _fill(
-    driver: Driver, name: str, source: Source, placement: Placement, settings: dict[str, Any], label: str
-) -> BufferCalls:
+def _fill(driver: Driver, name: str, source: Source, placement: Placement, settings: dict[str, Any]) -> None:
     def create(**changes: Any) -> BufferCalls:
         return driver.run(names.create(len(driver.transports), name, **settings | changes))
 
-    calls = create()
-    with _deleted_on_failure(driver, name):
-        # A ratio would hold the import until learners caught up. Setting it anew also starts its balance at 0.
-        limited = settings.get("samples_per_insert") is not None
-        if limited:
-            create(if_exists="resume", samples_per_insert=None, slack=None)
-        if placement.rows:
-            parts = with_progress(source.parts(), label, placement.rows)
-            Loader(driver, calls, source.max_priority).load(placement.assign(parts))
-        return create(if_exists="resume") if limited else calls
+    calls = create(if_exists="error")
+    # A ratio would hold the import until learners caught up. Setting it anew also starts its balance at 0.
+    limited = settings.get("samples_per_insert") is not None
+    if limited:
+        create(if_exists="resume", samples_per_insert=None, slack=None)
+    if placement.rows:
+        parts = with_progress(source.parts(), "importing", placement.rows)
+        Loader(driver, calls, source.max_priority).load(placement.assign(parts))
+    if limited:
+        create(if_exists="resume")
+
+
+def _put_in_place(driver: Driver, draft: str, name: str, *, replace: bool) -> None:
+    rename = partial(names.rename, len(driver.transports), draft, name, replace=replace, nonce=secrets.token_hex(8))
+    try:
+        driver.run(rename())
+    except KeyboardInterrupt:
+        with suppress(ReplayError):  # Some shards may have done it already, and the others must follow.
+            driver.run(rename(), GOODBYE_SECONDS)
+        raise
 
 
 @contextmanager
-def _deleted_on_failure(driver: Driver, name: str) -> Iterator[None]:
+def _draft(driver: Driver, name: str, *, replaces: bool) -> Iterator[str]:
+    """A passing name for the buffer while it fills. After a failure nothing is left under it."""
+    draft = f"{name[:100]}.import-{secrets.token_hex(4)}"
     try:
-        yield
-    except BaseException:
-        for transport in driver.transports:  # One by one, so that a shard that is down does not keep the others' rows.
-            try:
+        yield draft
+    except BaseException as error:
+        _delete_everywhere(driver, draft)
+        if not isinstance(error, ReplayError):
+            raise
+        story = str(error).replace(draft, name)
+        if replaces and isinstance(error, OutOfSpace):
+            story = (
+                f"buffer '{name}' is kept, because its replacement does not fit beside it; if its rows can go, delete "
+                f"it first ({story})"
+            )
+        raise type(error)(story, error.status) from None
+
+
+def _delete_everywhere(driver: Driver, name: str) -> None:
+    for transport in driver.transports:  # One by one, so that a shard that is down does not keep the others' rows.
+        try:
+            with suppress(NotFound):
                 Driver([transport]).run(names.delete(1, name), GOODBYE_SECONDS)
-            except ReplayError as error:
-                logger.warning("could not delete the half-imported buffer '%s' at %s: %s", name, transport.url, error)
-        raise
+        except ReplayError as error:
+            logger.warning("could not delete the half-imported buffer '%s' at %s: %s", name, transport.url, error)

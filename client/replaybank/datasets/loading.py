@@ -25,12 +25,16 @@ class Loader:
         self._packer = Packer(calls.schema)
         self._chunk_bytes = calls.summary["max_body"] - len(calls.schema.encoded) - _ENVELOPE_BYTES
         self._max_priorities = dict.fromkeys(range(calls.shards), max_priority or 0.0)  # By shard, until it is set.
+        self._streams: list[set[int]] = [set() for _ in range(calls.shards)]
 
     def load(self, placed: Iterable[tuple[Part, Array]]) -> None:
         """Raises unless every row is kept."""
         for part, shards in placed:
             for shard in np.unique(shards).tolist():
                 self._send(part if (shards == shard).all() else _select(part, np.flatnonzero(shards == shard)), shard)
+        for shard, keys in enumerate(self._streams):
+            if keys:  # No append continues them, so their last windows are whole.
+                self._driver.run(self._calls.end_streams(np.fromiter(keys, np.int64), shard))
         if self._info()["counters"]["evicted"]:
             raise self._lost_rows()
 
@@ -46,6 +50,8 @@ class Loader:
         if calls.kind == "queue" and max_bytes and self._info()["bytes"]["stored"] >= max_bytes:
             raise self._lost_rows()
         chunk.streams[:] = part.streams
+        if calls.pads_windows:
+            self._streams[shard].update(np.unique(part.streams).tolist())
         ids = self._driver.run(calls.append_chunk(chunk, shard, None))
         # Not with the append, where a sequence buffer gives a priority to the window that the step completes.
         if calls.kind == "prioritized" and part.priorities is not None and (given := ~np.isnan(part.priorities)).any():

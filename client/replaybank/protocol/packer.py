@@ -1,5 +1,6 @@
 """From callers' values to packed rows, by the rules of the schema."""
 
+import math
 import struct
 from collections.abc import Callable
 from typing import Any
@@ -20,9 +21,9 @@ _SHORT_VECTOR = 128
 class Packer:
     """Packs rows and collects their blocks, for one thread. Keeping it lets frames be coded against earlier ones."""
 
-    def __init__(self, schema: Schema) -> None:
+    def __init__(self, schema: Schema, max_block_bytes: float = math.inf) -> None:
         self.schema = schema
-        self._builders = [SheetBuilder(group.frame_bytes) for group in schema.groups]
+        self._builders = [SheetBuilder(group.frame_bytes, max_block_bytes) for group in schema.groups]
         self._builder_of = {
             column.name: builder
             for group, builder in zip(schema.groups, self._builders, strict=True)
@@ -59,8 +60,11 @@ class Packer:
         parts.append(self._padding)
         return b"".join(parts)
 
-    def pack_rows(self, tree: Any, count: int | None = None) -> Array:
-        """A checked copy of rows that share a leading axis, with no priority and no stream."""
+    def pack_rows(self, tree: Any, count: int | None = None, unwanted: Array | None = None) -> Array:
+        """A checked copy of rows that share a leading axis, with no priority and no stream.
+
+        The rows in the mask `unwanted` get no blocks.
+        """
         schema = self.schema
         values = schema.values(tree)
         if count is None:
@@ -73,7 +77,7 @@ class Packer:
             and value.dtype == dtype
             and shape is not None
             and value.shape == (count, *shape)
-            else self._pack_column(value, column, count)
+            else self._pack_column(value, column, count, unwanted)
             for value, (dtype, shape, _, column) in zip(values, self._plan, strict=True)
         ]
         rows = np.zeros((count, PREFIX_BYTES + schema.width), np.uint8)
@@ -84,19 +88,16 @@ class Packer:
         return rows
 
     def chunk(self, rows: Array) -> Chunk:
-        """`rows` with the blocks collected since `clear`."""
-        return Chunk(self.schema, rows, tuple([builder.take() for builder in self._builders]))
+        """`rows`, which were packed since `clear`, with their blocks."""
+        return Chunk(self.schema, rows, tuple(map(SheetBuilder.take, self._builders, self._count_blocks(rows))))
 
     def clear(self) -> None:
         for builder in self._builders:
             builder.clear()
 
-    def marks(self) -> list[int]:
-        return [len(builder) for builder in self._builders]
-
-    def return_to(self, marks: list[int]) -> None:
-        """Forgets the blocks since `marks`."""
-        for builder, count in zip(self._builders, marks, strict=True):
+    def keep_blocks_of(self, rows: Array) -> None:
+        """Forgets the blocks that came after those of `rows`."""
+        for builder, count in zip(self._builders, self._count_blocks(rows), strict=True):
             builder.keep(count)
 
     def pack_chunk(self, tree: Any) -> Chunk:
@@ -104,6 +105,10 @@ class Packer:
             return self.chunk(self.pack_rows(tree))
         finally:
             self.clear()
+
+    def _count_blocks(self, rows: Array) -> list[int]:
+        chunk = Chunk(self.schema, rows)
+        return [int(chunk.references(group).max(initial=0)) for group in self.schema.groups]
 
     def _packers(self, column: Column) -> dict[type, Callable[[Any], bytes]]:
         if column.stack is None:
@@ -118,22 +123,31 @@ class Packer:
         value = field.conform(value, (), name)
         return packers[np.ndarray](value) if column.stack else value.tobytes()
 
-    def _pack_column(self, value: Any, column: Column, count: int) -> Any:
+    def _pack_column(self, value: Any, column: Column, count: int, unwanted: Array | None) -> Any:
         name, field, stack = column.name, column.field, column.stack
         if count == 0 == count_rows(value, name):
             return 0  # An empty list has no shape to check.
         if field.varies:
             if count_rows(value, name) != count:
                 raise InvalidRequest(f"field '{name}' has {len(value)} rows, but others have {count}")
-            return [self._builder_of[name].add_value(field.to_bytes(item, name)) for item in value]
+            add, left_out = self._builder_of[name].add_value, [False] * count if unwanted is None else unwanted
+            return [0 if out else add(field.to_bytes(item, name)) for item, out in zip(value, left_out, strict=True)]
         array = field.conform(value, (count,), name)
         if stack is None:
             return array
-        numbers, step = [], max(_SLICE_BYTES // field.nbytes, 1)
-        for start in range(0, count, step):  # In slices, because `split` may have to copy.
-            frames = stack.split(array[start : start + step])
-            numbers += self._builder_of[name].add_frames(frames, column.offset // 4, stack.frames)
-        return np.array(numbers, np.int32).reshape(count, -1)
+        if unwanted is None or not unwanted.any():
+            return self._add_frames(array, column)
+        numbers = np.zeros((count, stack.frames), np.int32)
+        numbers[~unwanted] = self._add_frames(array[~unwanted], column)
+        return numbers
+
+    def _add_frames(self, array: Array, column: Column) -> Array:
+        stack, builder = column.stack, self._builder_of[column.name]
+        assert stack is not None
+        numbers, step = [], max(_SLICE_BYTES // column.field.nbytes, 1)
+        for start in range(0, len(array), step):  # In slices, because `split` may have to copy.
+            numbers += builder.add_frames(stack.split(array[start : start + step]), column.offset // 4, stack.frames)
+        return np.array(numbers, np.int32).reshape(len(array), stack.frames)
 
 
 def count_rows(value: Any, name: str) -> int:

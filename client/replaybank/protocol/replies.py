@@ -8,7 +8,7 @@ from .arrays import Array
 from .columns import Layout, layout_of, owned, read_columns
 from .errors import Conflict
 
-_PER_ROW = ("ids", "probabilities", "discounts", "step_ids", "priorities", "streams")
+_PER_ROW = ("ids", "probabilities", "discounts", "step_ids", "agents_valid", "priorities", "streams")
 
 
 class Rows(NamedTuple):

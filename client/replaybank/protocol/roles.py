@@ -1,27 +1,47 @@
 """Which fields hold the reward, the episode flags and the next observation."""
 
-import math
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
-
-from .arrays import Array
 from .errors import InvalidRequest
 from .schema import Schema
+from .usual_names import present_twin, spelled, usual_role, usual_word
 
 
 class Roles:
-    """A role's field has the role's own name unless `renamed` gives another. Nothing else is guessed."""
+    """A role that is `given` has that field, or with None no field. Any other goes by the usual names."""
 
-    def __init__(self, renamed: Mapping[str, Any] | None) -> None:
-        self.renamed = dict(renamed or {})
+    def __init__(self, given: Mapping[str, Any] | None, schema: Schema) -> None:
+        self.given = dict(given or {})
+        self.schema = schema
+
+    def check(self) -> None:
+        """Refuses a role that names no field."""
+        for role in self.given:
+            for name in self._given_names(role):
+                if not self.schema.under(name):
+                    raise InvalidRequest(
+                        f"role '{role}' names '{name}', which is not among the fields {', '.join(self.schema.fields)}"
+                    )
+
+    def fields(self, role: str) -> list[str]:
+        if role in self.given:
+            return [field for name in self._given_names(role) for field in self.schema.under(name)]
+        if role == "next":
+            return self._usual_next_fields()
+        taken = {field for other in self.given if other != "next" for field in self.fields(other)}
+        found = [name for name in self.schema.fields if usual_role(name) == role and name not in taken]
+        return [name for name in found if not _yields(name, found)]
 
     def name(self, role: str) -> str:
-        return self.renamed.get(role, role)
+        """Of the field or subtree for a role that has only one. Where that is unclear, the role's own name."""
+        if self.given.get(role):
+            return self.given[role]
+        found = self.fields(role)
+        return found[0] if len(found) == 1 and not self.schema.under(role) else role
 
-    def require(self, schema: Schema, role: str, purpose: str) -> str:
-        name = self.name(role)
+    def require(self, role: str, purpose: str) -> str:
+        schema, name = self.schema, self.name(role)
         if name in schema.columns and schema.columns[name].pooled:
             raise InvalidRequest(f"{purpose} needs '{name}' to have the same, small shape in every row")
         if name in schema.fields:
@@ -32,39 +52,54 @@ class Roles:
             f"{purpose} needs a '{name}' field: add it, or create the buffer with roles={{'{role}': 'its name'}}"
         )
 
-    def flags(self, schema: Schema, purpose: str) -> list[str]:
-        """The fields that end an episode: `terminated`, then `truncated` if there is one."""
-        names = [self.require(schema, "terminated", purpose)]
-        if schema.under(self.name("truncated")):
-            names.append(self.require(schema, "truncated", purpose))
-        sizes = {math.prod(schema.fields[name].shape) for name in names}
-        if 0 in sizes or len(sizes - {1}) > 1:
-            raise InvalidRequest(f"{purpose} needs {' and '.join(names)} to hold one flag, or one for each agent")
-        return names
-
-    def next_fields(self, schema: Schema, purpose: str) -> list[str]:
-        if "next" in self.renamed:
-            return [field for name in self.renamed["next"] for field in schema.under(name)]
-        if fields := [field for field in schema.fields if field.startswith("next_")]:
+    def require_next(self, purpose: str) -> list[str]:
+        """The next-step fields, of which one must be more than a flag or the reward."""
+        fields = self.fields("next")
+        if "next" in self.given:
             return fields
-        raise InvalidRequest(
-            f"{purpose} needs a field such as 'next_obs': add it, or create the buffer with roles={{'next': [names]}}"
-        )
+        if not any(usual_role(name) in (None, "obs") for name in fields):
+            raise InvalidRequest(
+                f"{purpose} needs a field such as 'next_obs': add it, or create the buffer with "
+                "roles={'next': [names]}"
+            )
+        twins = set(map(present_twin, fields))
+        for name in self.fields("obs"):
+            if spelled(name) not in twins and self.schema.under(second := f"{usual_word(name)}2"):
+                raise InvalidRequest(
+                    f"{purpose} cannot tell whether '{second}' is the next '{usual_word(name)}': create the buffer "
+                    "with roles={'next': [names]}"
+                )
+        return fields
 
-    def check(self, schema: Schema) -> None:
-        """Refuses a role that names no field."""
-        for role, names in self.renamed.items():
-            for name in names if role == "next" else [names]:
-                if not schema.under(name):
-                    raise InvalidRequest(
-                        f"role '{role}' names '{name}', which is not among the fields {', '.join(schema.fields)}"
-                    )
+    def _usual_next_fields(self) -> list[str]:
+        """`is_prime` is none, so a name that does not begin with `next` needs its twin beside it."""
+        spellings = set(map(spelled, self.schema.fields))
+        twins = {name: twin for name in self.schema.fields if (twin := present_twin(name))}
+        return [name for name, twin in twins.items() if spelled(name).startswith("next") or twin in spellings]
+
+    def _given_names(self, role: str) -> list[str]:
+        names = self.given[role]
+        if names is None:
+            return []
+        return [names] if isinstance(names, str) else names
 
 
-def episode_ends(flags: list[Array]) -> Array:
-    """For each row, whether every agent is terminated or truncated."""
-    if flags[0].ndim == flags[-1].ndim == 1:
-        return np.logical_or(flags[0], flags[-1])
-    done = [flag.reshape(len(flag), -1) for flag in flags]
-    either: Any = np.logical_or(done[0], done[-1])
-    return either.all(axis=1)
+def with_float_reward(schema: Schema, given: Mapping[str, Any] | None) -> Schema:
+    """A first reward of 0 must not make the field an integer."""
+    return schema.with_float_reward(Roles(given, schema).name("reward"))
+
+
+def first_schema(tree: Any, given: Mapping[str, Any] | None, *, batched: bool) -> Schema:
+    return with_float_reward(Schema.infer(tree, batched=batched, reward=""), given)
+
+
+def _yields(name: str, rivals: list[str]) -> bool:
+    """Whether another of one role's fields is the one that describes the step.
+
+    In TorchRL that is `next.done` and not `done`. Beside a `reward`, a `next_reward` is the following step's.
+    """
+    if name.startswith("next."):
+        return usual_role(name) == "obs"
+    if twin := present_twin(name):
+        return usual_role(name) == "obs" or twin in map(spelled, rivals)
+    return usual_role(name) != "obs" and f"next.{name}" in rivals

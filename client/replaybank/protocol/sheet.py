@@ -13,6 +13,7 @@ from xxhash import xxh3_128_digest as digest_of
 from .arrays import Array
 from .errors import InvalidRequest
 from .frames import RAW_BLOCK, Stack, decode_frames, lz4_header
+from .limits import format_size
 
 # `digest` is of the decoded bytes. A block as large as its frame is raw. With a `key`, which counts from 1 like the
 # rows' references, the block is the frame XOR that earlier block.
@@ -67,17 +68,15 @@ class Block(NamedTuple):
 class SheetBuilder:
     """Gives each distinct value a number. With `frame_bytes` the values are frames, and are compressed."""
 
-    def __init__(self, frame_bytes: int) -> None:
+    def __init__(self, frame_bytes: int, max_bytes: float) -> None:
         self._frame_bytes = frame_bytes
+        self._max_bytes = max_bytes
         self._coders: defaultdict[int, _Coder] = defaultdict(_Coder)  # Frames at one place in a row look alike.
         self._numbers: dict[bytes, int] = {}
         self._blocks: list[Block] = []
         self._last_stacks: dict[tuple[str, Stack], list[bytes]] = {}  # Each camera's pixels and numbers.
         self._previous: dict[bytes, Block] = {}
         self.nbytes = 0
-
-    def __len__(self) -> int:
-        return len(self._blocks)
 
     def add_frames(self, frames: memoryview, first_place: int, places: int) -> list[int]:
         """`frames` cycle through `places` positions of a row."""
@@ -115,9 +114,9 @@ class SheetBuilder:
         digest = digest_of(value)
         return self._numbers.get(digest) or (self._add(Block(digest, value)) if value else 0)
 
-    def take(self) -> Sheet:
-        """The blocks so far. Call `clear` once they are safe."""
-        numbers, blocks = self._numbers, self._blocks
+    def take(self, count: int) -> Sheet:
+        """The first `count` blocks. Call `clear` once they are safe."""
+        numbers, blocks = self._numbers, self._blocks[:count]
         table = [_pack_entry(digest, len(data), numbers[key.digest] if key else 0) for digest, data, key in blocks]
         data = b"".join([block.data for block in blocks])
         return Sheet(np.frombuffer(b"".join(table), ENTRY), np.frombuffer(data, np.uint8))
@@ -147,6 +146,10 @@ class SheetBuilder:
 
     def _add(self, block: Block) -> int:
         digest, data, key = block
+        if len(data) > self._max_bytes:
+            raise InvalidRequest(
+                f"a value of {format_size(len(data))} is over the buffer's max_bytes of {format_size(self._max_bytes)}"
+            )
         if key and key.digest not in self._numbers:
             self._add(key)
         self._blocks.append(block)

@@ -16,7 +16,7 @@ from ..bank import Bank
 from ..core.settings import RoleNames
 from .codecs import JSON, Codec, codec_named
 from .guard import Headers
-from .routes import Context, Route
+from .routes import BUFFER, Context, Route
 from .timings import Timings
 from .traffic import LARGE_BYTES, Traffic
 
@@ -73,11 +73,11 @@ class Desk:
         limit = min(self._bank.max_body, sent_as.body_limit) if sent_as else self._bank.max_body
         try:
             size = limit if b"transfer-encoding" in headers else int(headers.get(b"content-length", 0))
-            self._check_size(size, limit)
+            self._check_size(route, size, limit)
             if size >= LARGE_BYTES:
                 await allowance.reserve(size)
                 reserved = size
-            body = await self._read_body(receive, limit)
+            body = await self._read_body(route, receive, limit)
             if route.yields:
                 await traffic.turnstile.enter()
             try:
@@ -94,7 +94,7 @@ class Desk:
             if reserved:
                 allowance.release(reserved)
 
-    async def _read_body(self, receive: Receive, limit: int) -> bytes:
+    async def _read_body(self, route: Route, receive: Receive, limit: int) -> bytes:
         pieces, size = [], 0
         while True:
             event = await receive()
@@ -102,16 +102,17 @@ class Desk:
                 raise Unavailable("the caller hung up")
             pieces.append(event["body"])
             size += len(event["body"])
-            self._check_size(size, limit)
+            self._check_size(route, size, limit)
             if not event.get("more_body"):
                 return b"".join(pieces)
 
-    def _check_size(self, size: int, limit: int) -> None:
+    def _check_size(self, route: Route, size: int, limit: int) -> None:
         if size > limit:
             bound = "the server's --max-body" if limit == self._bank.max_body else "JSON's limit (msgpack takes more)"
-            raise InvalidRequest(
-                f"a body of {format_size(size)} is over {bound} of {format_size(limit)}: send fewer rows at once", 413
-            )
+            story = f"a body of {format_size(size)} is over {bound} of {format_size(limit)}"
+            if route.path.startswith(f"{BUFFER}/"):
+                raise InvalidRequest(f"{story}: send fewer rows at once", 413)
+            raise InvalidRequest(f"{story}: it has to fit one request, so raise the limit", 413)
 
 
 def _content(route: Route, scope: Scope, headers: Headers, codec: Codec | None, body: bytes) -> Any:

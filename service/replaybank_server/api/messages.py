@@ -2,6 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
+from annotated_types import Interval
 from pydantic import BaseModel, ConfigDict, Field, WithJsonSchema
 from pydantic.json_schema import SkipJsonSchema
 
@@ -53,8 +54,8 @@ Fields = Annotated[
         }
     ),
 ]
-Int64 = Annotated[int, Field(ge=-(2**63), lt=2**63)]
-Seconds = Annotated[float, Field(ge=0, le=1e9)]
+Int64 = Annotated[int, Interval(ge=-(2**63), lt=2**63)]
+Seconds = Annotated[float, Interval(ge=0, le=1e9)]
 Nonce = Annotated[str | None, Field(max_length=64, description="Random text that makes a repeated request harmless.")]
 
 
@@ -94,6 +95,8 @@ class Append(Waiting):
     sequence: Int64 = Field(0, description="Rises with each of the writer's appends.")
     packed: SkipJsonSchema[dict[str, Any] | None] = None
     exact: SkipJsonSchema[bool] = False  # The packed schema was learned from the server, and must still be its.
+    counts_rows: SkipJsonSchema[bool] = False  # `sequence` counts the writer's rows, so appends may overlap.
+    ended: SkipJsonSchema[Any] = None  # The keys of the streams that stop after these rows.
 
 
 class PriorityUpdate(Message):
@@ -121,20 +124,31 @@ class Sample(Waiting):
     gamma: float | None = Field(None, ge=0, le=1, description="Adds `discounts`. Needed when `n_step` is above 1.")
     update: PriorityUpdate | None = Field(None, description="Applied first, before any wait.")
     min_version: Int64 | None = Field(None, description="Rows whose `version` is lower are passed over.")
-    reader: Int64 = Field(0, description="For a queue: a random number, with `sequence`.")
-    sequence: Int64 = Field(0, description="A repeated number gets the same batch again; the next acknowledges it.")
+    reader: Int64 = Field(0, description="A random number, with `sequence`: a batch that is lost can be taken back.")
+    sequence: Int64 = Field(0, description="Repeat a number for a batch that was lost. The next one acknowledges it.")
+    ahead: Int64 = Field(0, ge=0, description="How many earlier batches are on their way, and not acknowledged yet.")
     share: SkipJsonSchema[Share | None] = None
 
 
 class Acknowledge(Message):
     reader: Int64
-    sequence: Int64 = Field(ge=0, description="The last batch that arrived.")
+    sequence: Int64 = Field(ge=0, description="The last batch that the reader is done with.")
+    revocable: SkipJsonSchema[bool] = False  # The reader stays open, and for a moment may still give that batch back.
+
+
+class Rename(Once):
+    to: str
+    replace: bool = Field(False, description="Whether a buffer that has that name is deleted.")
 
 
 class Publish(Message):
     tree: Any = Field(description="Nested maps and lists of arrays and plain values.")
     version: int = Field(0, ge=0, lt=2**53, description="The least version to give it.")
     nonce: Nonce = None
+
+
+class Renumber(Message):
+    version: int = Field(ge=0, lt=2**53, description="The least version that the latest parameters are to have.")
 
 
 class Fetch(Message):

@@ -31,7 +31,9 @@ _GAUGES: dict[str, tuple[str, Callable[[Reply], float | None]]] = {
 }
 _COUNTER_HELP = {
     "appended": "Rows appended.",
-    "sampled": "Rows or windows handed to learners.",
+    "sampled": "Rows or windows sent to learners.",
+    "unused": "Sampled rows or windows that never reached a learner.",
+    "cuts": "Streams cut where a row did not follow from the one before.",
     "evicted": "Rows dropped to make room.",
     "updated": "Priority updates applied.",
     "stale": "Priority updates and write-backs that came after their row was gone.",
@@ -78,7 +80,8 @@ def _buffers(infos: list[Reply]) -> Iterator[Metric]:
                 gauge.add_metric([info["name"]], value)
         yield gauge
     for name in COUNTERS:
-        counter = CounterMetricFamily(f"replaybank_{name}_rows", _COUNTER_HELP[name], labels=["buffer"])
+        unit = "" if name == "cuts" else "_rows"
+        counter = CounterMetricFamily(f"replaybank_{name}{unit}", _COUNTER_HELP[name], labels=["buffer"])
         for info in infos:
             counter.add_metric([info["name"]], info["counters"][name])
         yield counter

@@ -11,6 +11,7 @@ from replaybank.protocol.chunk import Chunk
 from replaybank.protocol.errors import InvalidRequest
 from replaybank.protocol.field import checked_shape
 from replaybank.protocol.limits import MAX_NESTING
+from replaybank.protocol.roles import first_schema
 from replaybank.protocol.schema import Schema
 from replaybank.protocol.stream_keys import CUT, named_key
 from replaybank.protocol.tree import flatten
@@ -67,7 +68,7 @@ def plain_append(buffer: Buffer, request: messages.Append) -> Chunk:
     if request.rows is None:
         raise InvalidRequest("an append needs 'rows'")
     values = plain_fields(request.rows)
-    schema = buffer.schema or Schema(Schema.infer(values, batched=True, reward=buffer.roles.name("reward")).fields, {})
+    schema = buffer.schema or Schema(first_schema(values, buffer.settings.roles, batched=True).fields, {})
     chunk = buffer.pack(schema, values)
     if request.priorities is not None:
         chunk.priorities[:] = checked_priorities(plain_array(request.priorities, "priorities"), len(chunk))

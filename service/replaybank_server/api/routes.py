@@ -9,7 +9,7 @@ from pydantic import BaseModel
 from replaybank.protocol.arrays import Array, checked_ids, checked_positions, checked_priorities
 from replaybank.protocol.chunk import Chunk
 from replaybank.protocol.errors import Conflict, InvalidRequest
-from replaybank.protocol.limits import checked_name
+from replaybank.protocol.limits import checked_name, format_size
 from replaybank.protocol.schema import Schema
 from replaybank.protocol.stream_keys import named_key
 from replaybank.protocol.write_back import pack_write_back
@@ -18,7 +18,8 @@ from ..bank import Bank
 from ..core.buffer import Wanted
 from ..core.episodes import describe_episodes
 from ..core.inspection import inspect
-from ..core.reading import Reply, check_reply_size
+from ..core.readers import Turn
+from ..core.reading import Reply
 from ..hosted import Hosted
 from ..hosted_queue import HostedQueue
 from ..waiters import Caller
@@ -124,7 +125,10 @@ async def append(context: Context, request: messages.Append) -> Reply:
     caller = context.caller(request)
     if chunk.nbytes >= LARGE_BYTES and context.traffic.appends.is_crowded:
         caller.timeout = 1.0 if request.timeout is None else min(request.timeout, 1.0)  # Others need its room.
-    reply = await hosted.append(chunk, request.writer, request.sequence, caller)
+    ended = None if request.ended is None else _checked_ids(request.ended)
+    reply = await hosted.append(chunk, request.writer, request.sequence, caller, counts_rows=request.counts_rows)
+    if ended is not None:
+        hosted.end_streams(ended)
     if context.codec is PACKED and hosted.buffer.schema:
         reply["schema"] = hosted.buffer.schema.encoded
     return reply
@@ -136,17 +140,13 @@ async def sample(context: Context, request: messages.Sample) -> Reply:
     hosted = context.hosted
     wanted = Wanted(request.batch_size, request.n_step, request.gamma, request.min_version, context.codec.reply_limit)
     _require_together("reader", request.reader, request.sequence)
-    if request.reader and not isinstance(hosted, HostedQueue):
-        raise InvalidRequest(f"buffer '{context.name}' is not a queue, so it takes no 'reader'")
     if request.update:
         hosted.buffer.check_sample(wanted)
         hosted.update_priorities(*_checked_update(request.update))
-    if isinstance(hosted, HostedQueue):
-        return await hosted.take(wanted, request.reader, request.sequence, context.caller(request))
-    if request.share:
+    if request.share and not isinstance(hosted, HostedQueue):
         context.traffic.check_room(hosted.buffer.reply_bytes(request.share.count))
         return hosted.sample_share(wanted, min(request.share.count, request.batch_size), request.share.max_priority)
-    return await hosted.sample(wanted, context.caller(request))
+    return await hosted.sample(wanted, context.caller(request), Turn(request.reader, request.sequence, request.ahead))
 
 
 @route("POST", f"{BUFFER}/priorities", messages.PriorityUpdate)
@@ -157,10 +157,14 @@ async def update_priorities(context: Context, request: messages.PriorityUpdate) 
 
 @route("POST", f"{BUFFER}/acknowledge", messages.Acknowledge)
 async def acknowledge(context: Context, request: messages.Acknowledge) -> Reply:
-    """Closes a queue's reader. A batch after `sequence` that it was sent goes to the next reader."""
-    if not isinstance(hosted := context.hosted, HostedQueue):
-        raise InvalidRequest(f"buffer '{context.name}' is not a queue")
-    hosted.acknowledge(request.reader, request.sequence, closing=True)
+    """Closes a reader. Its batches after `sequence` go back to a queue, and do not count toward a replay ratio."""
+    hosted = context.hosted
+    if not request.reader:
+        raise InvalidRequest("'reader' is the number that was sent with each sample, and is not 0")
+    if not request.revocable:
+        hosted.close_reader(request.reader, request.sequence)
+    elif isinstance(hosted, HostedQueue):
+        hosted.acknowledge_revocably(request.reader, request.sequence)
     return {}
 
 
@@ -199,6 +203,13 @@ async def clear(context: Context, request: messages.Once) -> Reply:
     return {}
 
 
+@route("POST", f"{BUFFER}/rename", messages.Rename)
+async def rename(context: Context, request: messages.Rename) -> Reply:
+    """Gives a buffer another name, once its rows are on the disk."""
+    await context.bank.rename(context.name, request.to, replace=request.replace, nonce=request.nonce)
+    return {}
+
+
 @route("POST", f"{BUFFER}/ticket")
 async def ticket(context: Context, request: messages.Message) -> Reply:
     """Gives `ticket`, one higher each time. Clients use it to spread their writers over shards."""
@@ -213,13 +224,25 @@ async def publish(context: Context, request: messages.Publish) -> Reply:
     return {"version": await context.bank.publish(context.name, tree, request.version, request.nonce, context.caller())}
 
 
+@route("POST", "/v1/parameters/{name}/renumber", messages.Renumber)
+async def renumber(context: Context, request: messages.Renumber) -> Reply:
+    """Raises the latest parameters' `version`, for a caller who has seen versions that the server has lost."""
+    return {"version": await context.bank.renumber(context.name, request.version, context.caller())}
+
+
 @route("GET", "/v1/parameters/{name}", messages.Fetch)
 async def fetch(context: Context, request: messages.Fetch) -> Reply:
     """Gives `version`, which is 0 before the first publish, and `tree` if that is above `newer_than`."""
     parameters = context.bank.parameters.get(checked_name(context.name))
     reply = parameters.fetch(request.newer_than) if parameters else {"version": 0}
     if parameters and "tree" in reply and context.codec is not PACKED:  # Only these copy the arrays.
-        check_reply_size(1, parameters.nbytes, context.reply_limit())
+        if parameters.nbytes > (limit := context.reply_limit()):
+            raise InvalidRequest(
+                f"parameters of {format_size(parameters.nbytes)} are over the limit of {format_size(limit)} for one "
+                "reply in this format"
+            )
+    elif parameters and context.codec is PACKED:
+        reply["nonce"] = parameters.latest["nonce"]  # It tells two versions with one number apart.
     return reply
 
 

@@ -5,21 +5,26 @@ import numpy as np
 from replaybank.protocol.arrays import Array, checked_priorities
 from replaybank.protocol.chunk import Chunk
 from replaybank.protocol.errors import InvalidRequest
+from replaybank.protocol.flags import Flags
 from replaybank.protocol.limits import MAX_REPLY_BYTES
+from replaybank.protocol.roles import Roles, with_float_reward
 from replaybank.protocol.schema import PREFIX_BYTES
 
 from .buffer import Buffer
 from .reading import check_reply_size
+from .store import Store
 
 
 def prepare_append(buffer: Buffer, chunk: Chunk) -> Chunk:
     """A chunk with rows, under the buffer's schema or the one that it would give the buffer."""
     settings = buffer.settings
-    schema = buffer.schema or chunk.schema.with_float_reward(buffer.roles.name("reward"))
+    schema = buffer.schema or with_float_reward(chunk.schema, settings.roles)
     if chunk.schema.encoded != schema.encoded:
         check_reply_size(len(chunk), chunk.raw_bytes, MAX_REPLY_BYTES)
         sent, chunk = chunk, buffer.pack(schema, chunk.unpack())
         chunk.rows[:, :PREFIX_BYTES] = sent.rows[:, :PREFIX_BYTES]
+    flags = buffer.store.blueprint.flags if buffer.store else Flags(Roles(settings.roles, schema))
+    flags.refuse_nan(chunk.column)
     given = chunk.priorities
     given = given[given == given]
     if len(given):
@@ -38,15 +43,25 @@ def prepare_append(buffer: Buffer, chunk: Chunk) -> Chunk:
 
 
 def check_write_back(buffer: Buffer, ids: Array, chunk: Chunk) -> None:
-    if buffer.queue or buffer.store is None:
-        raise InvalidRequest(f"buffer '{buffer.name}' is a queue or has never had rows, so there are none to update")
+    if buffer.queue:
+        raise InvalidRequest(f"buffer '{buffer.name}' is a queue, whose rows cannot be updated")
+    if buffer.store is None:
+        raise InvalidRequest(f"buffer '{buffer.name}' has no rows yet, so there are none to update")
     if len(ids) != len(chunk):
         raise InvalidRequest(f"there are {len(ids)} ids for {len(chunk)} rows")
-    blueprint = buffer.store.blueprint
+    blueprint, fixed = buffer.store.blueprint, _fixed_fields(buffer.store)
     for name, field in chunk.schema.fields.items():
         if blueprint.schema.fields.get(name) != field:
             raise InvalidRequest(
                 f"field '{name}' is {field}, but the buffer stores {blueprint.schema.fields.get(name)}"
             )
-        if name in (*blueprint.flags, blueprint.version):
+        if name in fixed:
             raise InvalidRequest(f"field '{name}' cannot be updated: episodes, windows and versions are built on it")
+
+
+def _fixed_fields(store: Store) -> list[str | None]:
+    blueprint, flags = store.blueprint, store.blueprint.flags
+    fixed = [blueprint.version, *(blueprint.roles.given.get(role, role) for role in ("terminated", "truncated"))]
+    if store.streams.has_streams:  # Without them, people relabel `masks` or `dones` along with the reward.
+        fixed += [flag.name for flag in (*flags.stops, *flags.starts)]
+    return fixed

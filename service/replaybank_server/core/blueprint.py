@@ -1,12 +1,14 @@
 """What settings and a schema together decide, worked out before any memory is taken."""
 
 import math
-from contextlib import suppress
 
 from replaybank.protocol.errors import InvalidRequest
+from replaybank.protocol.flags import Flags
 from replaybank.protocol.roles import Roles
 from replaybank.protocol.schema import Schema
+from replaybank.protocol.usual_names import is_inside_subtree
 
+from .breaks import observation_pairs
 from .selectors import Priorities
 from .settings import Settings
 from .streams import Streams
@@ -14,15 +16,21 @@ from .versions import VersionGate
 
 
 class Blueprint:
-    """Refuses settings that the schema cannot serve. `reward`, `version` and `flags` name the fields that can."""
+    """Refuses settings that the schema cannot serve. `reward` and `version` name the fields that can."""
 
     def __init__(self, settings: Settings, schema: Schema) -> None:
         self.settings = settings
         self.schema = schema
-        self.roles = Roles(settings.roles)
-        self.roles.check(schema)
+        self.roles = Roles(settings.roles, schema)
+        self.roles.check()
         self.first_only = self._first_only()
-        self.flags = self._episode_flags()
+        self.flags = Flags(self.roles)
+        self.observation_pairs = observation_pairs(self.roles)
+        self.episode_ids = [name for name in self.roles.fields("episode") if self._can_name_an_episode(name)]
+        sequences = settings.sequences
+        self.runs_across_episodes = sequences is not None and sequences.episodes == "across"
+        if sequences and (not self.runs_across_episodes or sequences.stride > 1):
+            self.flags.require_ends("a sequence buffer that heeds episode ends")
         reward, version = (schema.columns.get(self.roles.name(role)) for role in ("reward", "version"))
         self.reward = reward.name if reward and not reward.pooled else None
         usable = version and not version.pooled and version.dtype.kind in "iu" and math.prod(version.shape) == 1
@@ -47,10 +55,7 @@ class Blueprint:
                 raise InvalidRequest(f"first_only names '{name}', which is not among {', '.join(self.schema.fields)}")
         return tuple(field for name in names for field in self.schema.under(name))
 
-    def _episode_flags(self) -> list[str]:
-        sequences = self.settings.sequences
-        if sequences and (sequences.episodes != "across" or sequences.stride > 1):
-            return self.roles.flags(self.schema, "a sequence buffer that heeds episode ends")
-        with suppress(InvalidRequest):  # Without them a stream is one endless episode, and n-step says so.
-            return self.roles.flags(self.schema, "")
-        return []
+    def _can_name_an_episode(self, name: str) -> bool:
+        """Not the statistics that Gymnasium puts under `episode`, say."""
+        field = self.schema.fields[name]
+        return not is_inside_subtree(name) and (field.dtype.kind in "iu" or "episode" in self.roles.given)

@@ -10,19 +10,19 @@ from replaybank.protocol.chunk import Chunk
 from replaybank.protocol.errors import InvalidRequest, NotFound
 from replaybank.protocol.limits import MAX_BATCH_ROWS, MAX_REPLY_BYTES, MAX_SHARDS, SHARD_ID_BITS, format_size
 from replaybank.protocol.packer import Packer
-from replaybank.protocol.roles import Roles
 from replaybank.protocol.schema import Schema
 
 from .limiter import Limiter
 from .n_step import NStep
 from .queue import Plan, Queue
+from .readers import Readers
 from .reading import Reply, check_reply_size, read_rows, read_windows
 from .receipts import Receipts
 from .settings import Settings
 from .store import Store
 from .versions import NO_FLOOR
 
-COUNTERS = ("appended", "sampled", "evicted", "updated", "stale", "overwritten", "passed_over")
+COUNTERS = ("appended", "sampled", "evicted", "updated", "stale", "overwritten", "passed_over", "unused", "cuts")
 
 
 class Wanted(NamedTuple):
@@ -44,14 +44,15 @@ class Buffer:
         # Ids stay below 2**52, so they are exact in JSON. Two buffers' ranges all but never meet.
         shard = settings.shard[0] if settings.shard else secrets.randbelow(MAX_SHARDS)
         self.base = shard << SHARD_ID_BITS | secrets.randbits(SHARD_ID_BITS - 1) if base is None else base
-        self.roles = Roles(settings.roles)
         self.store: Store | None = None
         self.queue = Queue() if settings.kind == "queue" else None
         self.limiter = Limiter(settings)
         self.receipts = Receipts()
+        self.readers = Readers()
         self.counters = dict.fromkeys(COUNTERS, 0)
         self._rng = _generator(settings)
         self._starved = False  # Whether a sample has lacked rows since the last append.
+        self.starved_bound: int | None = None  # The lowest `min_version` that one of those had.
         self._packer: Packer | None = None
         self._checked: tuple[Wanted, NStep | None] | None = None  # A learner asks for the same again and again.
 
@@ -72,6 +73,11 @@ class Buffer:
         return self.end - self.head + (self.queue.front_rows if self.queue else 0)
 
     @property
+    def is_clogged(self) -> bool:
+        """Whether a queue is full of rows that are too old for its reader, and keep out the new ones."""
+        return self.starved_bound is not None and self.end - self.head >= self.settings.capacity
+
+    @property
     def priority_changes(self) -> int:
         return self.store.priority_changes if self.store and self.settings.kind == "prioritized" else 0
 
@@ -79,7 +85,7 @@ class Buffer:
         if settings.seed != self.settings.seed:
             self._rng = _generator(settings)
         if settings.samples_per_insert != self.settings.samples_per_insert:
-            self.limiter = Limiter(settings)
+            self._restart_ratio(settings)
         self.settings, self.limiter.slack = settings, settings.slack_in_force
         if self.store:
             self.store.retune(settings)
@@ -96,6 +102,8 @@ class Buffer:
         if store is None:
             return None
         if self.queue:
+            if self.is_clogged:
+                return None
             if store.size >= settings.capacity or (self.size >= settings.capacity and not self._starved):
                 return f"the queue holds {self.size} of {settings.capacity} rows"
             if settings.max_bytes and store.stored_bytes >= settings.max_bytes and not self._starved:
@@ -109,9 +117,11 @@ class Buffer:
         head = self.store.head
         self.store.append(chunk)
         self.limiter.appended += len(chunk)
+        if self.limiter.warm_up is None:
+            self._end_warm_up_if_due(len(chunk), self.store.head - head)
         self.counters["appended"] += len(chunk)
         self.counters["evicted"] += 0 if self.queue else self.store.head - head
-        self._starved = False
+        self._starved, self.starved_bound = False, None
 
     def evict_to(self, head: int) -> None:
         if self.store and head > self.store.head:
@@ -121,7 +131,7 @@ class Buffer:
     def clear(self, request: int = 0) -> None:
         """The receipt keeps a repeat of `request` from dropping the rows that came since."""
         self.receipts.record(request, 1, self.end, 0)
-        self.limiter = Limiter(self.settings)
+        self._restart_ratio(self.settings)
         if self.queue:
             self.queue.clear()
         if self.store:
@@ -147,7 +157,11 @@ class Buffer:
         self._apply_version_floor(wanted)
         if lack := self._lack(wanted.batch_size, wanted.min_version):
             self._starved = True
-            return lack if wanted.min_version is None else f"{lack} of version {wanted.min_version} or later"
+            if wanted.min_version is None:
+                return lack
+            if self.starved_bound is None or wanted.min_version < self.starved_bound:
+                self.starved_bound = wanted.min_version
+            return f"{lack} of version {wanted.min_version} or later"
         return self.limiter.why_not_sample()
 
     def sample(self, wanted: Wanted, count: int) -> Reply:
@@ -162,6 +176,11 @@ class Buffer:
         self.counters["sampled"] += count
         self.limiter.sampled += count * self.settings.window_length
         return reply
+
+    def take_back(self, rows: int) -> None:
+        """So many sampled rows or windows never reached a learner."""
+        self.counters["unused"] += rows
+        self.limiter.sampled -= rows * self.settings.window_length
 
     def report(self, wanted: Wanted, max_priority: float) -> Reply:
         """What a client needs to split its batches over shards. The shards share their default priority."""
@@ -229,6 +248,19 @@ class Buffer:
     def require_priorities(self) -> None:
         require_prioritized(self.name, self.settings.kind)
 
+    def _restart_ratio(self, settings: Settings) -> None:
+        self.limiter = Limiter(settings)
+        self.readers.forget_batches()
+
+    def _end_warm_up_if_due(self, appended: int, evicted: int) -> None:
+        """Of the append that reaches `min_size`, or fills the buffer, the ratio counts the steps beyond that."""
+        store, settings = self.store, self.settings
+        assert store is not None
+        surplus = store.finished_rows - (settings.min_size or 1)
+        if surplus >= 0 or store.full:
+            stride = settings.sequences.stride if settings.sequences else 1
+            self.limiter.warm_up = self.limiter.appended - min(max(surplus, 0) * stride + evicted, appended)
+
     def _tally(self, counter: str, ids: Array, applied: int) -> Reply:
         self.counters[counter] += applied
         self.counters["stale"] += len(ids) - applied
@@ -241,6 +273,8 @@ class Buffer:
         if wanted.gamma is not None and (settings.sequences or self.queue):
             kind = "is a queue" if self.queue else "hands out sequences"
             raise InvalidRequest(f"buffer '{self.name}' {kind}, so it takes neither n_step nor gamma")
+        if store and settings.sequences and not store.blueprint.runs_across_episodes:
+            store.blueprint.flags.require_clear("a window", but_for="continues")
         if self.queue and wanted.batch_size > settings.capacity:
             raise InvalidRequest(f"a batch of {wanted.batch_size} is more than the queue holds: {settings.capacity}")
         rows = wanted.batch_size * settings.window_length
@@ -248,7 +282,7 @@ class Buffer:
         if wanted.batch_size * wanted.n_step > MAX_BATCH_ROWS:
             raise InvalidRequest(f"batch_size times n_step is over the limit of {MAX_BATCH_ROWS:,}")
         if wanted.min_version is not None and store and not store.blueprint.version:
-            name = self.roles.require(store.schema, "version", "min_version")
+            name = store.blueprint.roles.require("version", "min_version")
             raise InvalidRequest(f"min_version needs '{name}' to be one integer, not {store.schema.fields[name]}")
 
     def _apply_version_floor(self, wanted: Wanted) -> None:
@@ -265,7 +299,7 @@ class Buffer:
             present = self.queue.available(store, needed, min_version)
         elif store and present < needed and store.full:
             # Not every row starts a window, and a full buffer will never hold many more that do.
-            needed = min(needed, max(store.gate.finished_rows if store.gate else present, 1))
+            needed = min(needed, max(store.finished_rows, 1))
         if present < needed:
             return f"it has {present} of {needed} {'windows' if settings.sequences else 'rows'}"
         if store and store.priorities and store.priorities.tree.total == 0:

@@ -9,7 +9,7 @@ import numpy as np
 from replaybank.protocol.arrays import Array
 from replaybank.protocol.errors import InvalidRequest
 
-from .store import Store
+from .store import Store, total_rewards
 
 _MAX_ELEMENTS = 256
 # These keep an info request at a few milliseconds.
@@ -33,7 +33,7 @@ def describe_episodes(store: Store | None, asked: Sequence[str]) -> dict[str, An
     wanted = (roles.name("reward"), roles.name("action"), *asked)
     names = [name for prefix in wanted for name in schema.under(prefix) if name in small]
     most = min(_MAX_STEPS, _MAX_VALUES // max(sum(small[name] for name in names), 1))
-    slots = store.streams.episode_slots(store.head, most)
+    slots = store.streams.trace_back(recent, store.head, most)
     return {
         "count": store.streams.episode_count,
         "recent": len(recent),
@@ -42,6 +42,26 @@ def describe_episodes(store: Store | None, asked: Sequence[str]) -> dict[str, An
         "steps": len(slots),
         "fields": {name: _summary(store.column(name, slots)) for name in names},
     }
+
+
+def rewards_of(store: Store, slots: Array) -> Array:
+    """Summed over the agents."""
+    assert store.blueprint.reward is not None
+    return total_rewards(store.column(store.blueprint.reward, slots))
+
+
+def corrected_returns(store: Store, numbers: Array, old_rewards: Array) -> tuple[Array, Array]:
+    """After the rewards of these sorted rows were overwritten: their episodes' last rows, and their returns now."""
+    episodes, which = store.streams.episodes_through(numbers)
+    with np.errstate(invalid="ignore"):
+        changes = rewards_of(store, numbers % store.slots) - old_rewards
+        returns = episodes["reward"] + np.bincount(which[which >= 0], changes[which >= 0], len(episodes))
+    for index in np.flatnonzero(~np.isfinite(returns)):  # A NaN that stood in for a reward cannot be subtracted.
+        length = episodes["length"][index]
+        slots = store.streams.trace_back(episodes[index : index + 1], store.head, min(length, store.size))
+        if len(slots) == length:
+            returns[index] = rewards_of(store, slots).sum()
+    return episodes["last"].copy(), returns
 
 
 def _summary(values: Array) -> dict[str, Any] | None:

@@ -10,11 +10,13 @@ class Limiter:
         self.ratio = settings.samples_per_insert
         self.slack = settings.slack_in_force
         self.appended = self.sampled = 0
+        self.warm_up: int | None = None  # The appended steps that it took to reach `min_size`, once that is known.
 
     @property
     def balance(self) -> float:
         """The sampled steps that the learners are behind."""
-        return (self.ratio or 0) * self.appended - self.sampled
+        charged = 0 if self.warm_up is None else self.appended - self.warm_up
+        return (self.ratio or 0) * charged - self.sampled
 
     # The request's own size is left out of both tests on purpose: counting it first can block both sides.
 

@@ -42,9 +42,10 @@ class Budget:
         """Raises unless `holder`'s share may become `size` bytes."""
         share = self._shares.get(holder, 0)
         if size > share and self.used - share + size > self.limit:
+            others = self.used - share
             raise OutOfSpace(
                 f"{holder} needs {format_size(size)}, but the server's --max-memory is {format_size(self.limit)} "
-                f"and others hold {format_size(self.used - share)}"
+                f"and others hold {format_size(others)}, so {format_size(others + size - self.limit)} are lacking"
             )
 
     def assign(self, holder: str, size: int) -> None:

@@ -1,6 +1,6 @@
 """n-step transitions, computed when sampling.
 
-With k steps up to the episode's end or the stream's newest row, at most n: reward = sum(gamma**i * r[i]),
+With k steps up to any agent's end or the stream's newest row, at most n: reward = sum(gamma**i * r[i]),
 discounts = gamma**k * (1 - terminated), and step k gives the `next` fields and the flags.
 """
 
@@ -26,10 +26,14 @@ class NStep:
         schema, roles = blueprint.schema, blueprint.roles
         purpose = f"n_step={steps}" if steps > 1 else "gamma"
         self._steps, self._gamma = steps, gamma
-        self._reward = reward = schema.columns[roles.require(schema, "reward", purpose)]
-        flags = roles.flags(schema, purpose)
-        self._terminated = terminated = schema.columns[flags[0]]
-        self._late = (*flags, *roles.next_fields(schema, purpose)) if steps > 1 else ()
+        self._reward = reward = schema.columns[roles.require("reward", purpose)]
+        self._terminal = blueprint.flags.terminal(purpose)
+        self._late: tuple[str, ...] = ()
+        if steps > 1:
+            blueprint.flags.require_clear(purpose)
+            self._late = (*(flag.name for flag in blueprint.flags.stops), *roles.require_next(purpose))
+        flags = [schema.columns[flag.name] for flag in (self._terminal.flag, *self._terminal.time_limits)]
+        terminated = max(flags, key=lambda column: math.prod(column.shape))
         if reward.dtype not in (np.float32, np.float64):
             raise InvalidRequest(f"{purpose} needs '{reward.name}' declared as float32 or float64, not {reward.dtype}")
         self._agents = _count_agents(reward.shape, terminated.shape)
@@ -51,7 +55,7 @@ class NStep:
         reply = gather(store, layout, slots, limit, self._late, last)
         placed, columns = place_columns(layout)[0], reply["columns"]
         placed[reward.name].view(columns).reshape(count, -1)[:] = returns
-        terminated = placed[self._terminated.name].view(columns).astype(bool, copy=False)
+        terminated = self._terminal.read(lambda name: placed[name].view(columns))
         _discount(decays, terminated.reshape(count, self._agents, -1), returns.reshape(count, self._agents, -1))
         reply["discounts"], reply["reward"] = returns.astype(reward.dtype).reshape(count, *reward.shape), reward.name
         return reply
@@ -100,7 +104,7 @@ def _accumulate(
                 reward = singles[slot, first + agent] if size == 4 else doubles[slot, first + agent]
                 returns[i, agent] += decays[i] * reward
             decays[i] *= gamma
-            if step + 1 < steps and links[slot]["next"] and not links[slot]["ends_episode"]:
+            if step + 1 < steps and links[slot]["next"] and not links[slot]["stops_return"]:
                 slot += links[slot]["next"]
                 slot = slot - len(links) if slot >= len(links) else slot
                 if len(versions) == 0 or versions[slot] >= floor:

@@ -88,6 +88,10 @@ class Pool:
     def sizes(self, handles: Array) -> Array:
         return self._blocks["size"][handles]
 
+    def digests(self, handles: Array) -> Array:
+        """The first half of each block's, and 0 for none."""
+        return self._blocks["digest"][handles, 0]
+
     def export(self, references: Array) -> Sheet:
         """The distinct blocks of a flat array of handles, which become numbers in the sheet."""
         handles, entries = self._number(references)

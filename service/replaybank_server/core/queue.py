@@ -12,13 +12,13 @@ import numpy as np
 from replaybank.protocol.arrays import Array
 from replaybank.protocol.columns import layout_of, place_columns
 from replaybank.protocol.errors import Conflict, OutOfSpace
-from replaybank.protocol.limits import MAX_READERS
+from replaybank.protocol.limits import LEASE_SECONDS, MAX_READERS
 
 from .reading import Reply, read_rows
 from .store import Store
 
-# A reader that is silent for this long counts as gone, and its batch goes to the next.
-LEASE_SECONDS = 3600.0
+# How long a revocable acknowledgement can be taken back.
+_REVOCABLE_SECONDS = 30.0
 
 
 class Lease(NamedTuple):
@@ -37,11 +37,15 @@ class Plan(NamedTuple):
 
 
 class Queue:
-    """`front` holds rows that are out of the ring and come before it: those that a reader gave back or never got."""
+    """`front` holds rows that are out of the ring and come before it: those that a reader gave back or never got.
+
+    `revocable` holds batches that were acknowledged by a call which may yet be interrupted before it returns them.
+    """
 
     def __init__(self) -> None:
         self.front: list[Reply] = []
         self.leases: dict[int, Lease] = {}
+        self.revocable: dict[int, Lease] = {}
 
     @property
     def front_rows(self) -> int:
@@ -57,11 +61,13 @@ class Queue:
 
     @property
     def nbytes(self) -> int:
-        return _nbytes(self.unfinished)
+        return _nbytes(self.unfinished) + _nbytes([lease.parts for lease in self.revocable.values()])
 
     def repeat(self, reader: int, sequence: int) -> Reply | None:
         """The batch that this request got before. None if it is new."""
         lease = self.leases.get(reader)
+        if (acknowledged := self.revocable.get(reader)) and sequence <= acknowledged.sequence:
+            lease = acknowledged._replace(parts=[])
         if lease is None and reader and len(self.leases) >= MAX_READERS:
             raise OutOfSpace(f"over the limit of {MAX_READERS:,} readers of one queue: close those that are done")
         if lease is None or sequence > lease.sequence:
@@ -97,10 +103,17 @@ class Queue:
         """Reader 0 keeps no lease. With None the rows stay, out of the ring."""
         self.front = plan.front if reader is not None else plan.parts + plan.front
         if reader:
+            self.revocable.pop(reader, None)
             self.leases[reader] = Lease(sequence, plan.parts, time.monotonic())
 
+    def acknowledge_revocably(self, reader: int, sequence: int) -> None:
+        if (lease := self.leases.get(reader)) and lease.sequence == sequence:
+            self.revocable[reader] = self.leases.pop(reader)._replace(time=time.monotonic())
+
     def acknowledge(self, reader: int, sequence: int, *, closing: bool) -> None:
-        """The reader has the batches up to `sequence`."""
+        """The reader is done with the batches up to `sequence`. If it closes, a later one goes back."""
+        if closing and reader in self.revocable:
+            self.leases[reader] = self.revocable.pop(reader)
         lease = self.leases.get(reader)
         if lease and lease.sequence <= sequence:
             self.leases[reader] = Lease(lease.sequence, [], time.monotonic())
@@ -109,17 +122,29 @@ class Queue:
 
     def clear(self) -> None:
         """A reader that asks for its lost batch again gets a new one."""
-        self.front, self.leases = [], {}
+        self.front, self.leases, self.revocable = [], {}, {}
 
     def state(self) -> dict[str, Any]:
-        return {"front": self.front, "leases": [[reader, *lease[:2]] for reader, lease in self.leases.items()]}
+        return {"front": self.front, "leases": _saved(self.leases), "revocable": _saved(self.revocable)}
 
     def restore(self, state: dict[str, Any]) -> None:
         self.front = state["front"]
-        self.leases = {reader: Lease(sequence, parts, time.monotonic()) for reader, sequence, parts in state["leases"]}
+        self.leases, self.revocable = _restored(state["leases"]), _restored(state.get("revocable", []))
 
     def expired(self) -> list[int]:
         return [reader for reader, lease in self.leases.items() if lease.time < time.monotonic() - LEASE_SECONDS]
+
+    def drop_old_revocable(self) -> None:
+        oldest = time.monotonic() - _REVOCABLE_SECONDS
+        self.revocable = {reader: lease for reader, lease in self.revocable.items() if lease.time >= oldest}
+
+
+def _saved(leases: dict[int, Lease]) -> list[Any]:
+    return [[reader, lease.sequence, lease.parts] for reader, lease in leases.items()]
+
+
+def _restored(saved: list[Any]) -> dict[int, Lease]:
+    return {reader: Lease(sequence, parts, time.monotonic()) for reader, sequence, parts in saved}
 
 
 def joined(parts: list[Reply]) -> Reply:

@@ -33,6 +33,8 @@ class Quota:
         try:
             self._budget.check(self.holder, _fixed_bytes(blueprint))
         except OutOfSpace as error:
+            if _evicting_max_bytes(blueprint):
+                raise OutOfSpace(f"{error}; all of its max_bytes is set aside at once, so lower that") from None
             widest = max(schema.columns.values(), key=lambda column: column.size)
             hint = ", and if it holds images, uint8 would be stored once and compressed" * (len(widest.shape) > 1)
             raise OutOfSpace(f"{error}; its largest field is '{widest.name}', {widest.field}{hint}") from None
@@ -48,7 +50,10 @@ class Quota:
             return
         blocks, max_bytes = self.check_pools(store, chunk), _evicting_max_bytes(store.blueprint)
         if max_bytes is None:
-            self._budget.check(self.holder, _fixed_bytes(store.blueprint) + blocks)
+            try:
+                self._budget.check(self.holder, _fixed_bytes(store.blueprint) + blocks)
+            except OutOfSpace:
+                raise self._too_many_blocks(store, blocks) from None
         elif (largest := max(sheet.entries["size"].max(initial=0) for sheet in chunk.sheets)) > max_bytes:
             raise InvalidRequest(f"a value of {format_size(largest)} is over {self.holder}'s max_bytes")
 
@@ -57,10 +62,7 @@ class Quota:
         sheets = chunk.sheets_by_kind
         blocks = sum(pool.used_bytes + pool.most_bytes_for(sheets.get(pool.group.frame_bytes)) for pool in store.pools)
         if blocks > store.pool_limit:
-            raise OutOfSpace(
-                f"{self.holder} needs {format_size(blocks)} for frames and values of variable length, but the "
-                f"server's --max-memory is {format_size(self._budget.limit)}: set max_bytes to evict old rows instead"
-            )
+            raise self._too_many_blocks(store, blocks)
         return blocks
 
     def check_new_reader(self) -> None:
@@ -78,6 +80,15 @@ class Quota:
 
     def release(self) -> None:
         self._budget.assign(self.holder, 0)
+
+    def _too_many_blocks(self, store: Store, size: int) -> OutOfSpace:
+        effect = "makes writers wait" if store.settings.kind == "queue" else "evicts the oldest rows"
+        return OutOfSpace(
+            f"{self.holder} has no room for more frames and values of variable length: they would take "
+            f"{format_size(size)}, and with its rows and the other buffers pass the server's --max-memory of "
+            f"{format_size(self._budget.limit)}. Raise that, or create the buffer with a max_bytes that fits, which "
+            f"{effect} instead"
+        )
 
 
 def _evicting_max_bytes(blueprint: Blueprint) -> int | None:

@@ -9,11 +9,13 @@ import numpy as np
 from replaybank.protocol.arrays import Array
 from replaybank.protocol.columns import Layout, place_columns
 from replaybank.protocol.errors import InvalidRequest
+from replaybank.protocol.flags import any_set
 from replaybank.protocol.limits import MAX_BATCH_ROWS, format_size
 from replaybank.protocol.write_back import PADDING
 
 from .pool import Pool
 from .store import Store
+from .versions import NO_FLOOR
 
 Reply = dict[str, Any]
 
@@ -23,11 +25,27 @@ def read_rows(store: Store, slots: Array, limit: int) -> Reply:
 
 
 def read_windows(store: Store, slots: Array, limit: int) -> Reply:
-    paths, first_only = store.windows(slots), store.blueprint.first_only
+    blueprint = store.blueprint
+    paths, first_only = store.windows(slots), blueprint.first_only
+    if store.gate and store.gate.floor != NO_FLOOR and store.settings.pads_windows:
+        # A window that was finished early has a version that leaves out the steps which came since.
+        paths[np.logical_or.accumulate(store.versions_of(paths) < store.gate.floor, axis=1)] = -1
     layout = Layout(store.schema, len(slots), paths.shape[1], first_only)
     timed = tuple(name for name in store.schema.fields if name not in first_only)
     reply = gather(store, layout, slots, limit, timed, paths.reshape(-1))
-    return reply | {"step_ids": np.where(paths >= 0, store.ids_of(paths), PADDING), "first_only": first_only}
+    reply |= {"step_ids": np.where(paths >= 0, store.ids_of(paths), PADDING), "first_only": first_only}
+    if blueprint.flags.agents > 1 and blueprint.flags.ends and not blueprint.runs_across_episodes:
+        reply["agents_valid"] = _agents_valid(store, paths)
+    return reply
+
+
+def _agents_valid(store: Store, paths: Array) -> Array:
+    """For each window, step and agent: whether it is a real step, up to the one in which that agent's episode ends."""
+    flags = store.blueprint.flags
+    ended = any_set(flags.ends, lambda name: store.column(name, paths.reshape(-1))).reshape(*paths.shape, -1)
+    valid = np.repeat(paths[..., None] >= 0, flags.agents, axis=2)
+    valid[:, 1:] &= ~np.logical_or.accumulate(ended[:, :-1], axis=1)
+    return valid
 
 
 def gather(

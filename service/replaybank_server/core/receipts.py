@@ -42,6 +42,17 @@ class Receipts:
             raise Conflict(f"sequence {sequence} comes after {last.sequence} from the same writer")
         return last if sequence == last.sequence else None
 
+    def last(self, writer: int) -> Receipt:
+        return self._last[writer]
+
+    def new_rows(self, writer: int, rows_so_far: int, rows: int) -> int:
+        """How many of an append's last rows are new, where its sequence number counts the writer's rows."""
+        last = self._last.get(writer)
+        if last is None:
+            self.find(writer, rows_so_far)  # Refuses one writer too many.
+            return rows
+        return min(max(rows_so_far - last.sequence, 0), rows)
+
     def record(self, writer: int, sequence: int, first: int, rows: int) -> None:
         if not writer:
             return

@@ -106,7 +106,7 @@ def _weigh(values: Array, is_open: Array, masses: Array, slots: Array, alpha: fl
             continue
         if values[slot] != priority:  # New rows mostly share one priority, and the power is the dear part.
             priority = values[slot]
-            mass = (priority + eps) ** alpha
+            mass = (priority + eps) ** alpha if priority + eps != 0 else 0.0  # Not the 1 that 0 ** 0 gives.
         masses[slot] = mass
 
 

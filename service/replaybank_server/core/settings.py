@@ -2,6 +2,7 @@
 
 from typing import Annotated, Any, Literal, Self
 
+from annotated_types import Interval, MaxLen, MinLen
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator, with_config
 from pydantic.json_schema import SkipJsonSchema
 from typing_extensions import TypedDict
@@ -9,7 +10,8 @@ from typing_extensions import TypedDict
 from replaybank.protocol.errors import Conflict
 from replaybank.protocol.limits import MAX_ALPHA, MAX_CAPACITY, MAX_FIELDS, MAX_PRIORITY, MAX_SHARDS, parse_size
 
-Count = Annotated[int, Field(ge=1, le=MAX_CAPACITY)]
+# No `Field` in an alias: before 2.11.5, pydantic lets one use's default leak into all the others.
+Count = Annotated[int, Interval(ge=1, le=MAX_CAPACITY)]
 
 # These may change on resume. The rest is the layout.
 _TUNING = ("alpha", "eps", "min_size", "samples_per_insert", "slack", "seed")
@@ -24,19 +26,24 @@ def _parsed_size(size: Any) -> Any:
     return parse_size(size) if isinstance(size, str) else size
 
 
-ShardCount = Annotated[int, Field(ge=0, le=MAX_SHARDS)]
-Size = Annotated[int, BeforeValidator(_parsed_size), Field(ge=1, lt=2**62)]
-Names = Annotated[list[str], BeforeValidator(_listed), Field(max_length=MAX_FIELDS)]
+ShardCount = Annotated[int, Interval(ge=0, le=MAX_SHARDS)]
+Size = Annotated[int, Interval(ge=1, lt=2**62), BeforeValidator(_parsed_size)]
+Names = Annotated[list[str], MaxLen(MAX_FIELDS), BeforeValidator(_listed)]
 
 
 @with_config(ConfigDict(extra="forbid"))
 class RoleNames(TypedDict, total=False):
     reward: str
-    terminated: str
-    truncated: str
+    terminated: str | None
+    truncated: str | None
+    done: str | None
+    continues: str | None
+    first: str | None
+    episode: str | None
+    obs: str | None
     action: str
     version: str
-    next: Annotated[Names, Field(min_length=1)]
+    next: Annotated[Names, MinLen(1)]
 
 
 class _Frozen(BaseModel):
@@ -64,7 +71,7 @@ class Settings(_Frozen):
     alpha: float = Field(0.6, ge=0, le=MAX_ALPHA, description="A row's mass is (priority + eps) ** alpha.")
     eps: float = Field(1e-6, ge=0, le=MAX_PRIORITY)
     min_size: Count | None = Field(None, description="Rows needed before sampling. Default: the batch size.")
-    roles: RoleNames | None = Field(None, description="The field that plays each role, if it has another name.")
+    roles: RoleNames | None = Field(None, description="A role's field where its name does not tell, or null.")
     sequences: Sequences | None = None
     max_bytes: Size | None = Field(None, description="Past it the oldest rows are evicted. Also as text, like '2GB'.")
     samples_per_insert: float | None = Field(None, ge=1e-9, le=1e9, description="Sampled steps per appended step.")
@@ -92,6 +99,10 @@ class Settings(_Frozen):
     @property
     def window_length(self) -> int:
         return self.sequences.length if self.sequences else 1
+
+    @property
+    def pads_windows(self) -> bool:
+        return self.sequences is not None and self.sequences.episodes == "pad"
 
     @property
     def slack_in_force(self) -> float:

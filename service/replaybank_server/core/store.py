@@ -1,21 +1,30 @@
 """The rows of a buffer whose schema is known, with their blocks, links and priorities."""
 
+import math
 from typing import Any
 
 import numpy as np
 
 from replaybank.protocol.arrays import Array
 from replaybank.protocol.chunk import Chunk
-from replaybank.protocol.roles import episode_ends
+from replaybank.protocol.flags import any_set
 from replaybank.protocol.schema import PREFIX_BYTES
 
 from .blueprint import Blueprint
+from .breaks import Chaining
 from .pool import Pool
 from .ring import Ring
 from .selectors import Draw, Priorities, draw_uniformly, with_defaults
 from .settings import Settings
-from .streams import Streams, Windows
+from .streams import ENDS_EPISODE, NO_ROW, STOPS_RETURN, Streams, Windows
 from .versions import VersionGate
+
+
+def total_rewards(rewards: Array) -> Array:
+    """Each row's, summed over the agents."""
+    if rewards.ndim == 1:
+        return rewards.astype(np.float64)
+    return rewards.reshape(len(rewards), math.prod(rewards.shape[1:])).sum(axis=1, dtype=np.float64)
 
 
 class Store:
@@ -45,6 +54,11 @@ class Store:
         return self.priorities.drawable if self.priorities else self.size
 
     @property
+    def finished_rows(self) -> int:
+        """Those that can be drawn under no bound on the version."""
+        return self.gate.finished_rows if self.gate else self.drawable
+
+    @property
     def full(self) -> bool:
         return self.size == self.slots or self.has_evicted
 
@@ -65,6 +79,7 @@ class Store:
         self.priorities = Priorities(self.slots, *self.settings.mass_rule) if self.blueprint.weighted else None
         self.gate = VersionGate(self.priorities) if self.priorities and self.blueprint.version else None
         self.streams.clear()
+        self.chaining = Chaining()
         self.max_priority = 1.0
         self.has_evicted = False
         self.head = self.end
@@ -104,6 +119,30 @@ class Store:
             self.gate.open(slots, self.versions_of(slots) if versions is None else versions)
         elif self.priorities:
             self.priorities.open(slots)
+
+    def is_finished(self, slots: Array) -> Array:
+        assert self.priorities is not None
+        return self.gate.is_finished(slots) if self.gate else self.priorities.is_open[slots]
+
+    def unfinished_windows(self, lanes: Array) -> Array:
+        """The ids of the windows that wait for more steps of these streams."""
+        slots = self.streams.waiting_windows(lanes, self.head)
+        return self.ids_of(slots[~self.is_finished(slots)])
+
+    def finish_windows(self, ids: Array) -> None:
+        """Makes them drawable as they are. If their streams go on after all, they grow."""
+        slots = (ids[self.holds(ids)] - self.base) % self.slots
+        self._give_default_priority(slots)
+        self.open(slots)
+
+    def ends_of(self, chunk: Chunk) -> Array:
+        """For each row, the bits ENDS_EPISODE and STOPS_RETURN."""
+        flags = self.blueprint.flags
+        if not flags.stops:
+            return np.zeros(len(chunk), np.uint8)
+        ended = any_set(flags.ends, chunk.column)
+        stopped = ended if flags.stops == flags.ends else any_set(flags.stops, chunk.column)
+        return np.asarray(ended.all(axis=1) * ENDS_EPISODE | stopped.any(axis=1) * STOPS_RETURN, np.uint8)
 
     def evict_to(self, head: int) -> None:
         if head > self.head:
@@ -214,11 +253,8 @@ class Store:
         if not np.count_nonzero(keys):
             self.streams.pass_over(first, first + count)
             return None
-        ends = episode_ends(list(map(chunk.column, blueprint.flags))) if blueprint.flags else np.zeros(count, bool)
-        rewards = chunk.column(blueprint.reward).astype(np.float64) if blueprint.reward else np.zeros(count)
-        if rewards.ndim > 1:
-            rewards = rewards.reshape(count, -1).sum(axis=1)
-        return self.streams.link(keys.copy(), ends, rewards, first, self.head)
+        rewards = total_rewards(chunk.column(blueprint.reward)) if blueprint.reward else np.zeros(count)
+        return self.streams.link(keys.copy(), self.ends_of(chunk), rewards, first, self.head)
 
     def _prioritize(self, priorities: Priorities, given: Array, slots: Array, windows: Windows | None) -> None:
         filled = with_defaults(given, self.max_priority)
@@ -226,11 +262,23 @@ class Store:
         if self.settings.sequences:
             priorities.values[slots] = np.nan  # Unless an update comes first, it is set when the window is whole.
             slots, completers = windows or (slots[:0], slots[:0])
-            was_updated, is_given = ~np.isnan(priorities.values[slots]), ~np.isnan(given[completers])
-            # The last checkpoint may hold the value that is replaced here, and recovery lays that over the appends.
-            self.priority_changes += int(np.count_nonzero(was_updated & is_given))
-            is_new = is_given | ~was_updated
-            priorities.values[slots[is_new]] = filled[completers[is_new]]
+            by_row = completers != NO_ROW
+            self._prioritize_windows(slots[by_row], given[completers[by_row]], filled[completers[by_row]])
+            self._give_default_priority(slots[~by_row])
         else:
             priorities.values[slots] = filled[len(given) - len(slots) :]
         self.open(slots)
+
+    def _prioritize_windows(self, slots: Array, given: Array, filled: Array) -> None:
+        assert self.priorities is not None
+        was_updated, is_given = ~np.isnan(self.priorities.values[slots]), ~np.isnan(given)
+        # The last checkpoint may hold the value that is replaced here, and recovery lays that over the appends.
+        self.priority_changes += int(np.count_nonzero(was_updated & is_given))
+        is_new = is_given | ~was_updated
+        self.priorities.values[slots[is_new]] = filled[is_new]
+
+    def _give_default_priority(self, slots: Array) -> None:
+        assert self.priorities is not None
+        lacking = slots[np.isnan(self.priorities.values[slots])]
+        self.priorities.values[lacking] = self.max_priority
+        self.priority_changes += len(lacking)

@@ -16,9 +16,8 @@ from .settings import Sequences
 RECENT_EPISODES = 100
 
 # Links are distances in rows, and 0 for none. Rows that are linked share a `run`, which is 0 without a stream.
-LINK = np.dtype(
-    [("next", "i4"), ("previous", "i4"), ("run", "i4"), ("ends_episode", "?"), ("starts_window", "?")], align=True
-)
+_LINK_FLAGS = [("ends_episode", "?"), ("starts_window", "?"), ("stops_return", "?")]
+LINK = np.dtype([("next", "i4"), ("previous", "i4"), ("run", "i4"), *_LINK_FLAGS], align=True)
 # `position` counts the episode's steps so far. The `waiting` rows from `oldest` to `last` still lack a whole window.
 LANE = np.dtype(
     [("last", "i8"), ("position", "i8"), ("reward", "f8"), ("oldest", "i8"), ("waiting", "i4"), ("partial", "?")],
@@ -26,12 +25,16 @@ LANE = np.dtype(
 )
 EPISODE = np.dtype([("last", "i8"), ("length", "i8"), ("reward", "f8")])
 
+# What a row's flags say: the episode is over for every agent, or at least for one.
+ENDS_EPISODE, STOPS_RETURN = 1, 2
+NO_ROW = -1
+
 _PAD, _WITHIN, _ACROSS = range(3)
 _MODES = {"pad": _PAD, "within": _WITHIN, "across": _ACROSS}
 
 
 class Windows(NamedTuple):
-    """The slots whose windows an append completed, and for each the appended row that did it."""
+    """The slots whose windows an append completed, and for each the appended row that did it, or for a cut NO_ROW."""
 
     slots: Array
     completed_by: Array
@@ -60,6 +63,10 @@ class Streams:
         """Newest first."""
         return np.roll(self._episodes, -self.episode_count)[::-1][: self.episode_count]
 
+    @property
+    def has_streams(self) -> bool:
+        return bool(self._lane_of)
+
     def check_room(self, keys: Array, head: int) -> None:
         if len(self._lane_of) + len(keys) <= MAX_STREAMS:
             return
@@ -87,16 +94,68 @@ class Streams:
         )  # fmt: skip
         return Windows(windows[0, :completed], windows[1, :completed])
 
+    def predecessors(self, keys: Array, head: int) -> tuple[Array, Array, Array]:
+        """For rows that are yet to be linked, the position in `keys` of the one before each in its stream.
+
+        That holds for all but each stream's first. So there follow those rows' positions, and the slots of the
+        stored rows before them, or -1.
+        """
+        names = keys >> FLAG_BITS
+        if np.count_nonzero(names != names[0]):
+            order = np.argsort(names, kind="stable")
+            before = np.empty_like(order)
+            before[order] = np.roll(order, 1)
+            firsts = order[np.flatnonzero(np.diff(names[order], prepend=names[order[0]] - 1))]
+        else:
+            before, firsts = np.arange(-1, len(keys) - 1), np.zeros(1, np.int64)
+        lanes = np.array([self._lane_of.get(name, -1) for name in names[firsts].tolist()])
+        lasts = np.where(lanes >= 0, self._lanes["last"][lanes], -1) if self._lane_of else lanes
+        return before, firsts, np.where(lasts >= head, lasts % self._slots, -1)
+
+    def lanes_of(self, keys: Array) -> Array:
+        known = [self._lane_of.get(name) for name in (keys >> FLAG_BITS).tolist()]
+        return np.array([lane for lane in known if lane is not None], np.int64)
+
+    def lanes_last_seen(self, start: int, stop: int) -> Array:
+        """Those whose newest row has a number in this range."""
+        lasts = self._lanes["last"][: len(self._lane_of)]
+        return np.flatnonzero((lasts >= start) & (lasts < stop))
+
+    def waiting_windows(self, lanes: Array, head: int) -> Array:
+        """The slots that start a window which lacks steps, in these lanes."""
+        tails = np.zeros(len(lanes), EPISODE)
+        tails["last"], tails["length"] = self._lanes["last"][lanes], self._lanes["waiting"][lanes]
+        slots = self.trace_back(tails, head, min(int(tails["length"].sum()), self._slots))
+        return np.unique(slots[self.links["starts_window"][slots]])
+
+    def episodes_through(self, numbers: Array) -> tuple[Array, Array]:
+        """The recent and the running episodes that hold any of these sorted rows, and for each row which, or -1."""
+        lasts = np.empty_like(numbers)
+        _find_last_rows(self.links, numbers, lasts)
+        lanes, ended = self._lanes[: len(self._lane_of)], self.recent_episodes
+        lanes = lanes[np.isin(lanes["last"], lasts) & (lanes["position"] > 0)]
+        running = np.zeros(len(lanes), EPISODE)
+        running["last"], running["length"], running["reward"] = lanes["last"], lanes["position"], lanes["reward"]
+        episodes = np.sort(np.concatenate([ended[np.isin(ended["last"], lasts)], running]), order="last")
+        return episodes, np.where(np.isin(lasts, episodes["last"]), np.searchsorted(episodes["last"], lasts), -1)
+
+    def set_returns(self, lasts: Array, returns: Array) -> None:
+        """Of the recent or running episodes whose newest rows have these sorted numbers."""
+        lanes, ended = self._lanes[: len(self._lane_of)], self._episodes
+        for episodes, has_steps in ((lanes, lanes["position"] > 0), (ended, ended["length"] > 0)):
+            chosen = np.flatnonzero(np.isin(episodes["last"], lasts) & has_steps)
+            episodes["reward"][chosen] = returns[np.searchsorted(lasts, episodes["last"][chosen])]
+
     def follow(self, slots: Array, steps: int, *, across: bool) -> Array:
         """From each slot the path of up to `steps` slots, padded with -1."""
         paths = np.empty((len(slots), steps), np.int64)
         _follow(self.links, slots, across, paths)
         return paths
 
-    def episode_slots(self, head: int, most: int) -> Array:
-        """Up to `most` slots that hold the recent episodes' steps."""
+    def trace_back(self, episodes: Array, head: int, most: int) -> Array:
+        """Up to `most` slots that hold these episodes' steps, each episode's newest first."""
         slots = np.empty(most, np.int64)
-        return slots[: _trace_back(self.links, self.recent_episodes.copy(), head, slots)]
+        return slots[: _trace_back(self.links, episodes.copy(), head, slots)]
 
     def runs_of(self, slots: Array) -> Array:
         return self.links["run"][slots].astype(np.int64)
@@ -159,8 +218,20 @@ def _find_waiting(links: Array, lane: np.void, head: int) -> None:
     lane["waiting"] = waiting
 
 
+@helper
+def _complete_oldest(links: Array, lane: np.void, row: int, windows: Array, completed: int) -> int:
+    """The lane's oldest waiting row waits no more. Returns the new count of `windows`."""
+    slot = lane["oldest"] % len(links)
+    if links[slot]["starts_window"]:
+        windows[0, completed], windows[1, completed] = slot, row
+        completed += 1
+    lane["oldest"] += links[slot]["next"]
+    lane["waiting"] -= 1
+    return completed
+
+
 @kernel(
-    writes(LINK), writes(LANE), reads("i8"), reads("i8"), reads("?"), reads("f8"), i8, i8, i8, i8, i8, writes("i8", 2),
+    writes(LINK), writes(LANE), reads("i8"), reads("i8"), reads("u1"), reads("f8"), i8, i8, i8, i8, i8, writes("i8", 2),
     writes(EPISODE), i8,
 )  # fmt: skip
 def _link(
@@ -175,17 +246,21 @@ def _link(
                 link = links[number % slots]
                 link["next"], link["previous"], link["run"] = 0, 0, 0
             continue
-        if keys[i] & CUT or (keys[i] & RESET and lane["position"] > 0):
-            lane["partial"] = (lane["partial"] or lane["position"] > 0) and not keys[i] & RESET
-            lane["last"], lane["position"], lane["reward"], lane["waiting"] = -1, 0, 0.0, 0
+        ends_episode = ends[i] & ENDS_EPISODE != 0
         if lane["waiting"] and lane["oldest"] < head:
             _find_waiting(links, lane, head)
+        if keys[i] & CUT or (keys[i] & RESET and lane["position"] > 0):
+            while lane["waiting"] and mode == _PAD:
+                completed = _complete_oldest(links, lane, NO_ROW, windows, completed)
+            lane["partial"] = (lane["partial"] or lane["position"] > 0) and not keys[i] & RESET
+            lane["last"], lane["position"], lane["reward"], lane["waiting"] = -1, 0, 0.0, 0
 
         if number >= head:
             distance = number - lane["last"] if lane["last"] >= head else 0
             link = links[number % slots]
             link["next"], link["previous"] = 0, distance
-            link["ends_episode"], link["starts_window"] = ends[i], lane["position"] % stride == 0
+            link["ends_episode"], link["stops_return"] = ends_episode, ends[i] & STOPS_RETURN != 0
+            link["starts_window"] = lane["position"] % stride == 0
             link["run"] = links[lane["last"] % slots]["run"] if distance else number % (2**31 - 1) + 1
             if distance:
                 links[lane["last"] % slots]["next"] = distance
@@ -193,18 +268,13 @@ def _link(
                 if lane["waiting"] == 0:
                     lane["oldest"] = number
                 lane["waiting"] += 1
-                while lane["waiting"] == length or (lane["waiting"] and ends[i] and mode == _PAD):
-                    slot = lane["oldest"] % slots
-                    if links[slot]["starts_window"]:
-                        windows[0, completed], windows[1, completed] = slot, i
-                        completed += 1
-                    lane["oldest"] += links[slot]["next"]
-                    lane["waiting"] -= 1
+                while lane["waiting"] == length or (lane["waiting"] and ends_episode and mode == _PAD):
+                    completed = _complete_oldest(links, lane, i, windows, completed)
 
         lane["last"] = number
         lane["position"] += 1
         lane["reward"] += rewards[i]
-        if ends[i]:
+        if ends_episode:
             if not lane["partial"]:
                 episode = episodes[episode_count % len(episodes)]
                 episode["last"], episode["length"], episode["reward"] = number, lane["position"], lane["reward"]
@@ -228,6 +298,21 @@ def _follow(links: Array, slots: Array, across: bool, paths: Array) -> None:
                 slot += links[slot]["next"]
                 paths[i, step] = slot = slot - len(links) if slot >= len(links) else slot
                 prefetch(links, slot * links.itemsize)
+
+
+@kernel(reads(LINK), reads("i8"), writes("i8"))
+def _find_last_rows(links: Array, numbers: Array, lasts: Array) -> None:
+    """Newest first, so that a walk can stop at the next of the sorted `numbers` that it meets."""
+    for i in range(len(numbers) - 1, -1, -1):
+        number, later = numbers[i], i
+        while links[number % len(links)]["next"] and not links[number % len(links)]["ends_episode"]:
+            number += links[number % len(links)]["next"]
+            while later < len(numbers) - 1 and numbers[later] < number:
+                later += 1
+            if numbers[later] == number:
+                number = lasts[later]
+                break
+        lasts[i] = number
 
 
 @kernel(reads(LINK), reads(EPISODE), i8, writes("i8"))

@@ -3,6 +3,7 @@
 import shutil
 import time
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from replaybank.protocol.errors import OutOfSpace
@@ -74,6 +75,15 @@ class Journal:
         """Lets the disk drop what was cleared."""
         with suppress(OutOfSpace):
             self._roll()
+
+    def move_to(self, folder: Path) -> None:
+        """Not while `keep_up` runs."""
+        try:
+            self.log.directory.rename(folder)
+        except OSError as error:
+            raise OutOfSpace(f"cannot move {self.log.directory}: {error.strerror}") from None
+        self.log.directory = folder
+        self._snapshots = {folder / path.name: size for path, size in self._snapshots.items()}
 
     async def keep_up(self, *, closing: bool = False) -> None:
         """Syncs, checkpoints, deletes what is dead and compacts. One at a time."""

@@ -41,6 +41,8 @@ class Kind(IntEnum):
     ROWS = 9
     PRIORITIES = 10
     PARAMETERS = 11
+    WINDOWS = 12
+    RETURNS = 13
 
 
 class Damage(Conflict):

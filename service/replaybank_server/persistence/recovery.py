@@ -23,7 +23,7 @@ from .log import Log, first_message, numbered
 from .records import Damage, Kind, Records, read_records
 
 # Appends may be moved ahead of any other record: none of those changes what an append does.
-_BARRIERS = (Kind.START, Kind.SETTINGS, Kind.CLEAR)
+_BARRIERS = (Kind.START, Kind.SETTINGS, Kind.CLEAR, Kind.RETURNS)
 _QUEUE_KINDS = (Kind.TAKE, Kind.ACKNOWLEDGE)
 
 
@@ -55,7 +55,10 @@ class Replay:
             start = stop + 1
 
     def adopt(self, identity: state.Message) -> None:
-        settings = Settings.model_validate(identity["settings"])
+        stored = identity["settings"]
+        if stored["roles"]:  # Under pydantic before 2.11.5, the first release wrote `next: []` for a role left out.
+            stored = stored | {"roles": {role: names for role, names in stored["roles"].items() if names != []}}
+        settings = Settings.model_validate(stored)
         if self.buffer is None:
             # Without its rows a buffer counts from 0 again, and must not give the old ids to new rows.
             base = int(identity["base"]) if settings.durable else None
@@ -123,6 +126,12 @@ class Replay:
         elif kind == Kind.TAKE:
             wanted = Wanted(message["count"], min_version=message["min_version"])
             buffer.take(buffer.plan_take(wanted), message["reader"], message["sequence"])
+        elif kind == Kind.WINDOWS:
+            self.store.finish_windows(message["ids"])
+        elif kind == Kind.RETURNS:
+            self.store.streams.set_returns(message["lasts"], message["returns"])
+        elif kind == Kind.ACKNOWLEDGE and buffer.queue and message.get("revocable"):
+            buffer.queue.acknowledge_revocably(message["reader"], message["sequence"])
         elif kind == Kind.ACKNOWLEDGE and buffer.queue:
             buffer.queue.acknowledge(message["reader"], message["sequence"], closing=message["closing"])
         elif kind == Kind.ROWS:

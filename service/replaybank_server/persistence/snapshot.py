@@ -15,7 +15,7 @@ import numpy as np
 from replaybank.protocol.chunk import Chunk
 
 from ..core.store import Store
-from ..core.streams import LINK
+from ..core.streams import ENDS_EPISODE, LINK, STOPS_RETURN
 from .log import Log
 from .records import FORMAT, Kind, message_record, replace_file, sync_path, write_all
 from .state import Message
@@ -58,12 +58,12 @@ def _add_to(path: Path, parts: list[Any]) -> None:
 
 
 def _rows_record(store: Store, first: int, stop: int) -> list[Any]:
-    slots, gate, priorities = store.slots_of(first, stop), store.gate, store.priorities
+    slots, gate = store.slots_of(first, stop), store.gate
     message = {
         "first": first,
         "packed": store.export(slots).to_message(),
         "links": store.streams.links[slots].view(np.uint8),
-        "finished": gate.is_finished(slots) if gate else priorities.is_open[slots] if priorities else None,
+        "finished": store.is_finished(slots) if store.priorities else None,
         "versions": gate.versions[slots] if gate else None,
     }
     return message_record(Kind.ROWS, message)
@@ -71,7 +71,10 @@ def _rows_record(store: Store, first: int, stop: int) -> list[Any]:
 
 def restore_rows(store: Store, chunk: Chunk, message: Message) -> None:
     slots = store.place(chunk)
-    store.streams.links[slots] = message["links"].view(LINK)
+    links, ends = store.streams.links, store.ends_of(chunk)
+    links[slots] = message["links"].view(LINK)
+    # From the rows, because the release that wrote the links may have known fewer flags.
+    links["ends_episode"][slots], links["stops_return"][slots] = ends & ENDS_EPISODE, ends & STOPS_RETURN
     if store.priorities:
         finished, versions = message["finished"], message["versions"]
         store.priorities.values[slots] = chunk.priorities if store.settings.kind == "prioritized" else 1.0

@@ -4,13 +4,14 @@ from typing import Any
 
 from replaybank.protocol.schema import Schema
 
+from ..core.breaks import Chaining
 from ..core.buffer import Buffer
 from .records import FORMAT
 
 Message = dict[str, Any]
 
 # The counters that no other record accounts for.
-_TALLIED = ("sampled", "updated", "stale", "passed_over")
+_TALLIED = ("sampled", "updated", "stale", "passed_over", "unused", "cuts")
 
 
 def identity(buffer: Buffer, nonce: str | None, schema: Schema | None = None) -> Message:
@@ -26,10 +27,12 @@ def identity(buffer: Buffer, nonce: str | None, schema: Schema | None = None) ->
 
 
 def tally(buffer: Buffer) -> Message:
-    """What sampling changes."""
+    """What sampling changes, and what replaying the appends does not work out again."""
     return {
         "counters": {name: buffer.counters[name] for name in _TALLIED},
         "sampled_steps": buffer.limiter.sampled,
+        "warm_up": buffer.limiter.warm_up,
+        "chaining": tuple(buffer.store.chaining) if buffer.store else (),
         "max_priority": buffer.store.max_priority if buffer.store else 1.0,
     }
 
@@ -37,7 +40,10 @@ def tally(buffer: Buffer) -> Message:
 def restore_tally(buffer: Buffer, message: Message) -> None:
     buffer.counters |= {name: int(count) for name, count in message["counters"].items() if name in buffer.counters}
     buffer.limiter.sampled = int(message["sampled_steps"])
+    if (warm_up := message.get("warm_up", 0)) is not None:  # The first release charged every step.
+        buffer.limiter.warm_up = int(warm_up)
     if buffer.store:
+        buffer.store.chaining = Chaining(*map(int, message.get("chaining", ())))
         buffer.store.max_priority = max(buffer.store.max_priority, message["max_priority"])
 
 

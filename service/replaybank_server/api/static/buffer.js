@@ -34,7 +34,7 @@ function settings(info) {
 
 function figures(info, stepsPerDraw) {
   const { rates, counters, bytes: { stored, raw } } = info;
-  const ratio = ({ sampled, appended }) => (appended ? short((sampled * stepsPerDraw) / appended) : "–");
+  const ratio = ({ sampled, unused, appended }) => (appended ? short(((sampled - unused) * stepsPerDraw) / appended) : "–");
   const compression = raw > stored ? `${short(raw / stored)}× smaller than ${bytes(raw)}` : `${bytes(raw)} as plain arrays`;
   const target = info.samples_per_insert ? `, target ${short(info.samples_per_insert)}` : "";
   const overall = counters.appended ? `${ratio(counters)} overall` : "sampled per appended";
