@@ -8,6 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 from . import __version__, report
+from .arguments import ArgumentParser
 from .client import Client, connect
 from .local import server_command
 from .protocol.errors import Conflict, ReplayError
@@ -46,7 +47,7 @@ def _import(client: Client, arguments: argparse.Namespace) -> tuple[Any, str]:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="replaybank", description="An experience replay service.")
+    parser = ArgumentParser(prog="replaybank", description="An experience replay service.")
     parser.add_argument("--version", action="version", version=f"replaybank {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     commands.add_parser("serve", help="run the server (see serve --help)")
@@ -54,7 +55,7 @@ def _parser() -> argparse.ArgumentParser:
     salvage = commands.add_parser("salvage", help=summary, description=summary)
     salvage.add_argument("name")
     salvage.add_argument("--data-dir", help="as for serve")
-    shared = argparse.ArgumentParser(add_help=False)
+    shared = ArgumentParser(add_help=False)
     shared.add_argument("--url", help="the server [REPLAYBANK_URL, or http://127.0.0.1:8470]")
     shared.add_argument("--token", help="its token [REPLAYBANK_TOKEN]")
     shared.add_argument("--ca-file", help="certificates to trust [REPLAYBANK_CA_FILE]")
@@ -87,6 +88,12 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _become_server(flags: list[str]) -> None:
+    # Every account can read a process's arguments, so the token goes on in the environment.
+    parser = ArgumentParser(prog="replaybank serve", add_help=False, allow_abbrev=False)
+    parser.add_argument("--token")
+    known, flags = parser.parse_known_args(flags)
+    if known.token is not None:
+        os.environ["REPLAYBANK_TOKEN"] = known.token
     command = server_command()
     os.execv(command[0], [*command, *flags])
 

@@ -6,9 +6,11 @@ import signal
 import subprocess
 import sys
 import time
+from dataclasses import dataclass, field
 from typing import Any
 
 from .address import Address
+from .arguments import without_value
 from .client import Client
 from .driver import Driver
 from .protocol.errors import InvalidRequest, ReplayError, Unavailable
@@ -26,6 +28,13 @@ def server_command() -> list[str]:
         )
     # -P keeps a user's own queue.py or random.py out of the server.
     return [sys.executable, "-P", "-m", "replaybank_server"]
+
+
+@dataclass(frozen=True)
+class StartedServer:
+    process: subprocess.Popen[str]
+    url: str
+    token: str = field(repr=False)  # The one that it was given, or else the one that it had to make, if any.
 
 
 class LocalClient(Client):
@@ -58,12 +67,13 @@ def local(**settings: Any) -> LocalClient:
     `settings` are the flags of `replaybank serve`, such as `max_memory="8GB"`. The REPLAYBANK_* variables are ignored.
     """
     token = str(settings.pop("token", None) or "")
-    server, url = start_server(token, settings)
-    return LocalClient(Driver([Transport(Address.parse(url, token, settings.get("tls_cert")), 60.0)]), server)
+    server = start_server(token, settings)
+    address = Address.parse(server.url, server.token, settings.get("tls_cert"))
+    return LocalClient(Driver([Transport(address, 60.0)]), server.process)
 
 
-def start_server(token: str, settings: dict[str, Any], patience: float = 0.0) -> tuple[subprocess.Popen[str], str]:
-    """A server that ends with this process, and its URL. One that does not start is tried again for `patience`."""
+def start_server(token: str, settings: dict[str, Any], patience: float = 0.0) -> StartedServer:
+    """A server that ends with this process. One that does not start is tried again for `patience`."""
     environment = {name: value for name, value in os.environ.items() if not name.startswith("REPLAYBANK_")}
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in settings.items() if value is not None]
     deadline = time.monotonic() + patience
@@ -79,13 +89,16 @@ def start_server(token: str, settings: dict[str, Any], patience: float = 0.0) ->
         assert server.stdout is not None
         try:
             with server.stdout:
-                if url := server.stdout.readline().strip():
-                    return server, url
+                url, _, generated_token = server.stdout.readline().strip().partition(" ")
+            if url:
+                return StartedServer(server, url, generated_token or token)
         except BaseException:
             stop_server(server)
             raise
         if server.wait() == _BAD_FLAGS:
-            raise InvalidRequest(f"the server does not take {' '.join(flags)}; it says why on stderr")
+            raise InvalidRequest(
+                f"the server does not take {' '.join(map(without_value, flags))}; it says why on stderr"
+            )
         if time.monotonic() >= deadline:
             raise Unavailable(f"the server ended with status {server.returncode}; its message is on stderr")
 

@@ -6,6 +6,7 @@ import numbers
 import random
 import time
 from dataclasses import dataclass, field
+from http import HTTPStatus
 from typing import Any
 from urllib.parse import urlencode
 
@@ -17,6 +18,7 @@ logger = logging.getLogger("replaybank")
 # A long wait is made of requests this long, so that its reason reaches the caller's log and a dead server is noticed.
 WAIT_SLICE = 10.0
 _GATEWAY_FAILURES = (502, 503, 504)
+_STATUS_PHRASES = {status.value: status.phrase for status in HTTPStatus}
 
 Reply = dict[str, Any]
 
@@ -75,7 +77,8 @@ class Attempts:
     def accept(self, response: Response) -> Reply | None:
         """The reply, or None to ask again at once. Raises the server's error, or ConnectionError to retry."""
         if response.media_type != wire.MEDIA_TYPE:
-            problem = f"HTTP {response.status}, {bytes(response.body[:200]).decode(errors='replace')!r}"
+            # Nothing of the body is quoted: an error page may repeat the request's headers, token and all.
+            problem = f"HTTP {response.status} {_STATUS_PHRASES.get(response.status, '')}".strip()
             if response.status in _GATEWAY_FAILURES:
                 raise ConnectionError(problem)
             raise errors.Unavailable(f"{self._url} did not answer like a replaybank server: {problem}")

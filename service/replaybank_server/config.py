@@ -2,13 +2,15 @@
 
 import argparse
 import os
+import re
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from replaybank.address import DEFAULT_PORT, checked_token
+from replaybank.arguments import ArgumentParser
 from replaybank.protocol.errors import InvalidRequest
 from replaybank.protocol.limits import parse_size
 
@@ -24,17 +26,18 @@ class Config:
     host: str
     port: int
     data_dir: Path | None
-    token: str
+    token: str = field(repr=False)
     max_memory: int
     max_body: int
     tls_cert: Path | None
     tls_key: Path | None
     parent: int | None
     salvage: str | None
+    token_is_generated: bool = False
 
 
 def parse_config() -> Config:
-    parser = argparse.ArgumentParser(
+    parser = ArgumentParser(
         prog="replaybank serve", description="Runs the server. Each flag is also a variable, like REPLAYBANK_MAX_BODY."
     )
 
@@ -50,10 +53,10 @@ def parse_config() -> Config:
             preset = default
         parser.add_argument(f"--{name}", type=convert, default=preset, help=summary + f" [{default}]" * bool(default))
 
-    flag("host", str, "127.0.0.1", "the address to listen on; any but loopback needs a token")
+    flag("host", _host, "127.0.0.1", "the address to listen on; any but loopback needs a token")
     flag("port", _port, str(DEFAULT_PORT), "the port; 0 takes a free one")
     flag("data-dir", _path, None, f"where buffers are kept [{default_data_dir()}]")
-    flag("token", checked_token, "", "what callers must present; the variable keeps it out of process lists")
+    flag("token", checked_token, "", "what callers must present [none: only this account gets in]")
     flag("max-memory", parse_size, None, "for all buffers together [3/4 of the container's or machine's memory]")
     flag("max-body", parse_size, "256MB", "the largest request")
     flag("tls-cert", _path, None, "a PEM certificate chain, to serve HTTPS")
@@ -74,9 +77,15 @@ def default_data_dir() -> Path:
     return Path(os.environ.get("XDG_DATA_HOME") or os.path.expanduser("~/.local/share")) / "replaybank"
 
 
+def _host(text: str) -> str:
+    if not re.fullmatch(r"[\w.:%-]*", text):  # Not quoted, because a URL may hold a token.
+        raise InvalidRequest("give only a name or an IP address, like 127.0.0.1")
+    return text
+
+
 def _port(text: str) -> int:
-    if not 0 <= int(text) <= 65535:
-        raise InvalidRequest(f"{text} is not a port")
+    if not text.strip().isdecimal() or int(text) > 65535:
+        raise InvalidRequest("give a number from 0 to 65535")
     return int(text)
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from ..address import Address
+from ..address import Address, checked_token
 from ..calls.steps import checked_count
 from ..client import Client
 from ..driver import Driver
@@ -32,7 +32,8 @@ class _Shard:
         port = int(port_file.read_text()) if port_file.exists() else 0
         place = {"host": ray.util.get_node_ip_address(), "port": port, "data_dir": directory}
         # The server of a killed actor takes a moment to let go of the port and the directory.
-        self._server, self._url = start_server(token, settings | place, patience=30)
+        started = start_server(token, settings | place, patience=30)
+        self._server, self._url = started.process, started.url
         if not port:
             port_file.write_text(self._url.rpartition(":")[2])
         threading.Thread(target=self._end_with_the_server, daemon=True).start()
@@ -91,8 +92,7 @@ def start_shards(count: int, *, data_dir: str | None = None, num_cpus: float = 1
         raise InvalidRequest(f"{count} shards are over the limit of {MAX_SHARDS}")
     if not ray.is_initialized():
         ray.init()
-    token = str(settings.pop("token", None) or secrets.token_hex(24))
-    root = Path(data_dir or Path(tempfile.gettempdir(), f"replaybank-{secrets.token_hex(8)}"))
+    token = checked_token(str(settings.pop("token", None) or "")) or secrets.token_hex(24)
     shard_class = ray.remote(_Shard)
     actors: list[Any] = [
         shard_class.options(
@@ -100,12 +100,19 @@ def start_shards(count: int, *, data_dir: str | None = None, num_cpus: float = 1
             max_restarts=-1,
             max_task_retries=-1,
             scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=False),
-        ).remote(root / f"shard-{shard}" if data_dir else root.with_name(f"{root.name}-{shard}"), token, settings)
+        ).remote(_directory(data_dir, shard), token, settings)
         for shard, node in enumerate(_place(count, num_cpus))
     ]
     urls = ray.get([actor.url.remote() for actor in actors])
     transports = [Transport(Address.parse(url, token, None), 60.0) for url in urls]
     return RayClient(Driver(transports), actors, temporary=data_dir is None)
+
+
+def _directory(data_dir: str | None, shard: int) -> Path:
+    if data_dir:
+        return Path(data_dir, f"shard-{shard}")
+    # Unrelated names, or another account that sees one shard's directory could make the next one's first.
+    return Path(tempfile.gettempdir(), f"replaybank-{secrets.token_hex(8)}")
 
 
 def _place(count: int, num_cpus: float) -> list[str]:
