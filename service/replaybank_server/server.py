@@ -14,9 +14,10 @@ import uvicorn
 
 from replaybank.address import Address
 from replaybank.protocol.limits import format_size
+from replaybank.token_files import token_file
 
 from .api.app import App
-from .api.connections import BoundedProtocol
+from .api.connections import AccountProtocol, BoundedProtocol
 from .bank import Bank
 from .config import Config
 from .core.kernels import warm_up
@@ -40,12 +41,17 @@ class _Server(uvicorn.Server):
         await super().startup(sockets)
         assert sockets
         config = self._settings
-        url = Address(config.host, sockets[0].getsockname()[1], "", bool(config.tls_cert), None, "").url
+        ip, port = sockets[0].getsockname()[:2]
+        url = Address(config.host, port, "", bool(config.tls_cert), None, "").url
         if config.parent:
-            print(url, flush=True)
-        else:
-            memory = format_size(config.max_memory)
-            print(f"replaybank is ready at {url} with {memory} of memory; its data is in {self._storage}", flush=True)
+            # This output is a pipe that only the parent reads.
+            print(url, config.token if config.token_is_generated else "", flush=True)
+            return
+        memory = format_size(config.max_memory)
+        greeting = f"replaybank is ready at {url} with {memory} of memory; its data is in {self._storage}"
+        if config.token_is_generated:
+            greeting += f"; this system cannot tell accounts apart, so callers need the token in {token_file(ip, port)}"
+        print(greeting, flush=True)
 
     async def on_tick(self, counter: int) -> bool:
         if counter % _TICKS_PER_SECOND == 0:
@@ -73,9 +79,9 @@ def serve(config: Config, listener: socket.socket, data: DataDirectory, *, tempo
     warm_up(_COMPILE_SECONDS)
     bank = Bank(data, config.max_memory, config.max_body)
     options = uvicorn.Config(
-        App(bank, config.token),
+        App(bank, config.token, owner=os.geteuid(), token_is_generated=config.token_is_generated),
         loop="uvloop",
-        http=BoundedProtocol,
+        http=BoundedProtocol if config.token else AccountProtocol,
         ws="none",
         lifespan="off",
         log_config=None,

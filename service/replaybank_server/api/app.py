@@ -15,7 +15,7 @@ from ..bank import Bank
 from .codecs import JSON, MSGPACK
 from .dashboard import DASHBOARD_ROUTES, add_dashboard_files
 from .exchange import Desk, refusal
-from .guard import admit
+from .guard import Guard
 from .metrics import add_metrics
 from .routes import BUFFER, ROUTES, Route
 
@@ -26,9 +26,9 @@ _ERROR = {"type": "object", "properties": {"error": {"type": "string"}, "message
 class App:
     """FastAPI's middleware and dependency solver cost more than a sample does, so buffer calls go round them."""
 
-    def __init__(self, bank: Bank, token: str) -> None:
+    def __init__(self, bank: Bank, token: str, *, owner: int | None = None, token_is_generated: bool = False) -> None:
         self._desk = Desk(bank)
-        self._token = token.encode()
+        self._guard = Guard(token, owner, token_is_generated)
         self._fastapi = _fastapi(self._desk)
         add_metrics(self._fastapi, bank, self._desk.timings)
         self._direct = {
@@ -39,7 +39,7 @@ class App:
         path, headers = scope["path"], dict(scope["headers"])
         try:
             if path != "/healthz":
-                admit(headers, self._token)
+                self._guard.admit(headers, scope.get("state", {}).get("account"))
         except ReplayError as error:
             return await refusal(error, headers)(scope, receive, send)
         name, _, verb = path[len(_BUFFERS) :].partition("/")

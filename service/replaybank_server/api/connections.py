@@ -5,6 +5,8 @@ from typing import Any
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
+from .accounts import caller_account
+
 STALL_SECONDS = 60.0
 _SLOWEST_BYTES_PER_SECOND = 10_000
 _MAX_HEADER_BYTES = 2**20
@@ -70,3 +72,11 @@ class BoundedProtocol(HttpToolsProtocol):
             self._stalled_since = time.monotonic()
         elif time.monotonic() > self._stalled_since + STALL_SECONDS:
             transport.abort()
+
+
+class AccountProtocol(BoundedProtocol):
+    """Tells each request whose connection it came on, at the cost of one lookup for the connection."""
+
+    def connection_made(self, transport: Any) -> None:
+        super().connection_made(transport)
+        self.app_state["account"] = caller_account(transport.get_extra_info("socket"))

@@ -3,6 +3,7 @@
 import fcntl
 import os
 import shutil
+import stat
 from contextlib import suppress
 from pathlib import Path
 
@@ -25,6 +26,10 @@ class DataDirectory:
             raise Conflict(f"another replaybank is using {path}: stop it, or pass another --data-dir") from None
         for area in ("buffers", "parameters", "discarded"):
             (path / area).mkdir(mode=0o700, exist_ok=True)
+        # The directory itself may be shared and is not ours to change. A restored backup may have opened these.
+        for area in ("buffers", "parameters", "discarded", "damaged"):
+            if (path / area).exists():
+                _make_private(path / area)
         self._serial = max((_split(folder)[1] for folder in self._folders("*")), default=0)
 
     def folders(self, area: str) -> dict[str, list[Path]]:
@@ -56,6 +61,20 @@ class DataDirectory:
 
     def _folders(self, area: str) -> list[Path]:
         return [folder for folder in self.path.glob(f"{area}/*.*") if folder.suffix[1:].isdecimal()]
+
+
+def _make_private(area: Path) -> None:
+    mode = area.stat().st_mode
+    if not mode & (stat.S_IRWXG | stat.S_IRWXO):
+        return
+    try:
+        area.chmod(0o700)
+    except OSError as error:
+        if mode & stat.S_IRWXO:  # A group's access is how a volume is lent to a container.
+            raise Conflict(
+                f"every account can reach {area}, and this one cannot change that ({error.strerror}): "
+                "have its owner run chmod o-rwx on it, or pass another --data-dir"
+            ) from None
 
 
 def _split(folder: Path) -> tuple[str, int]:
