@@ -1,14 +1,16 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+LOWEST := $(VENV)-lowest
 
-.PHONY: help demo test lint bench
+.PHONY: help demo test test-lowest lint bench
 # Two pips must not write to one environment at once.
 .NOTPARALLEL:
 
 help:
 	@echo "make demo [SEED=1]     train on CartPole through a private server"
 	@echo "make test [ARGS=...]   run the tests"
+	@echo "make test-lowest       run those that need no framework, on the lowest versions allowed"
 	@echo "make lint              check style and types"
 	@echo "make bench [ARGS=...]  run the benchmarks"
 
@@ -17,6 +19,9 @@ demo: $(VENV)/.installed-examples
 
 test: $(VENV)/.installed-test
 	$(BIN)/python -m pytest $(ARGS)
+
+test-lowest: $(LOWEST)/.installed
+	$(LOWEST)/bin/python -m pytest -p tests.without_frameworks $(ARGS)
 
 # mypy reads the types of everything that the code imports.
 lint: $(VENV)/.installed-lint $(VENV)/.installed-test
@@ -32,6 +37,11 @@ $(VENV)/.installed-%: pyproject.toml | $(BIN)/pip
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable '.[$*]'
 	@touch $@
 
-$(BIN)/pip:
+$(LOWEST)/.installed: pyproject.toml .ci/lowest_versions.py | $(LOWEST)/bin/pip
+	$(LOWEST)/bin/python .ci/lowest_versions.py server gymnasium > $(LOWEST)/constraints.txt
+	$(LOWEST)/bin/python -m pip install --quiet --disable-pip-version-check --constraint $(LOWEST)/constraints.txt --editable '.[test-core]'
+	@touch $@
+
+$(BIN)/pip $(LOWEST)/bin/pip: %/bin/pip:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or newer is needed: pass PYTHON=python3.11")'
-	$(PYTHON) -m venv $(VENV)
+	$(PYTHON) -m venv $*

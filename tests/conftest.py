@@ -1,12 +1,14 @@
+import importlib.metadata
 import itertools
 import os
 from pathlib import Path
 
 import pytest
 
-# numba's cache does not tell checked kernels from unchecked ones, so the tests keep their own.
+# numba's cache does not tell checked kernels from unchecked ones, so the tests keep their own, for each version.
 os.environ["NUMBA_BOUNDSCHECK"] = "1"
-os.environ["NUMBA_CACHE_DIR"] = str(Path(__file__).parents[1] / ".pytest_cache" / "numba")
+_kernel_cache = Path(__file__).parents[1] / ".pytest_cache" / f"numba-{importlib.metadata.version('numba')}"
+os.environ["NUMBA_CACHE_DIR"] = str(_kernel_cache)
 for variable in [name for name in os.environ if name.startswith("REPLAYBANK_")]:
     del os.environ[variable]
 
