@@ -110,7 +110,7 @@ def test_fields_are_refused_by_path(circular, obs, complaint):
     [
         ({"a": np.zeros(2), "b": np.zeros(3)}, "'b' has shape"),
         ({"a": 1.0}, "no leading axis"),
-        ({"a": np.array([{}, {}])}, "dtype object"),
+        ({"a": np.array([None, None])}, "holds None"),
         ({"a": np.zeros(2, complex)}, "dtype complex"),
         ({}, "1 to 1024 fields"),
         ({"a.b": [1], "a": {"b": [1]}}, "two fields"),
@@ -122,6 +122,46 @@ def test_a_bad_first_append_fixes_no_schema(circular, rows, complaint):
     with pytest.raises(rb.InvalidRequest, match=complaint):
         buffer.append(rows)
     assert buffer.info()["schema"] is None
+
+
+@pytest.mark.parametrize(
+    ("arguments", "complaint"),
+    [
+        ([(4, None)], "only a field's first axis can vary"),
+        ([(None, None)], "only a field's first axis can vary"),
+        ([(-1, 4)], "length that varies is None"),
+        (["float32"], "give a tuple of integers"),
+        ([(1,) * 17], "17 axes are over the limit of 16"),
+        ([(2**20, 2**20)], "over the limit of 1,073,741,824 elements"),
+        ([(None,), str], "leave out the shape"),
+        ([(None, 0)], "axis of size 0"),
+    ],
+)
+def test_a_bad_shape_is_refused_for_its_own_reason(arguments, complaint):
+    with pytest.raises(rb.InvalidRequest, match=complaint):
+        rb.Field(*arguments)
+
+
+def test_a_schema_of_one_field_needs_a_name(circular):
+    with pytest.raises(rb.InvalidRequest, match="gives each Field a name"):
+        circular(schema=rb.Field(4))
+
+
+def test_a_float_after_a_first_integer_names_the_fix(circular):
+    buffer = circular()
+    with pytest.raises(rb.InvalidRequest, match=r"cannot hold 0\.5.*Field\(\(\), 'float32'\).*0\.0, not 0"):
+        add(buffer, {"cost": 0}, {"cost": 0.5})
+    assert buffer.at(slice(None))["cost"].tolist() == [0]
+
+
+@pytest.mark.parametrize(
+    ("rows", "complaint"),
+    [({"info": {}}, "has no field: give .* text"), ({"text": "a"}, "lists of the shape of the ids")],
+)
+def test_a_refused_update_speaks_of_the_update(circular, rows, complaint):
+    buffer = circular()
+    with pytest.raises(rb.InvalidRequest, match=complaint):
+        buffer.update(buffer.append({"text": ["a"]}), rows)
 
 
 def test_array_layouts(circular):

@@ -9,15 +9,18 @@ import msgpack
 import numpy as np
 
 from . import wire
+from .containers import unwrapped
 from .errors import InvalidRequest
 from .field import Field, infer_field
 from .frames import Stack, stack_of
 from .limits import MAX_FIELDS, MAX_ROW_BYTES, format_size
-from .tree import Path, Structure, checked_path, flatten
+from .tree import Leaves, Path, Structure, checked_path, flatten, name_of
+from .tuples import flatten_rows
 
 # An appended row starts with its priority (float64, NaN for none) and its stream (int64, 0 for none).
 PREFIX_BYTES = 16
 _REFERENCE = np.dtype(np.int32)
+_NEVER_WRAPPED = frozenset({str, bytes, list, tuple, np.ndarray})
 
 
 class Column(NamedTuple):
@@ -64,14 +67,17 @@ class Schema:
         self.width = -(-self.used_bytes // 8) * 8
         self.encoded: bytes = msgpack.packb(self.describe())
         self._pick = self.structure.picker(self.columns)
+        self._varying = [place for place, column in enumerate(self.columns.values()) if column.field.varies]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return decode_schema, (self.encoded,)
 
     @classmethod
     def declare(cls, tree: Any) -> "Schema":
-        """From nested dicts and tuples of `Field`."""
-        leaves = flatten(tree)
+        """From nested containers of `Field`."""
+        if isinstance(tree, Field):
+            raise InvalidRequest(f"a schema gives each Field a name, as in {{'obs': {tree}}}")
+        leaves = flatten(tree, lambda name, branch: isinstance(branch, Field))
         for name, (_, field) in leaves.items():
             if not isinstance(field, Field):
                 raise InvalidRequest(f"schema entry '{name}' must be a Field, such as rb.Field((4,), 'float32')")
@@ -80,7 +86,7 @@ class Schema:
     @classmethod
     def infer(cls, tree: Any, *, batched: bool, reward: str) -> "Schema":
         """From the first step, or with `batched` the first rows."""
-        leaves = flatten(tree)
+        leaves = flatten_rows(tree) if batched else flatten(tree)
         fields = {name: infer_field(value, name, batched=batched) for name, (_, value) in leaves.items()}
         return cls(fields, _paths(leaves)).with_float_reward(reward)
 
@@ -115,13 +121,27 @@ class Schema:
         floats = {name: Field(self.fields[name].describe()["shape"], "float32") for name in self.under(reward)}
         return Schema(self.fields | {name: floats[name] for name in floats if not self.fields[name].text}, self.paths)
 
-    def leaves(self, tree: Any) -> dict[str, tuple[Path, Any]]:
-        """As `flatten`, but a tuple in the place of a field is its value."""
-        return flatten(tree, lambda name, branch: name in self.fields and isinstance(branch, tuple))
+    def leaves(self, tree: Any) -> Leaves:
+        """As `flatten`, but a tuple in the place of a field is its value, and a namedtuple can stand for a dict."""
+        return flatten(tree, lambda name, branch: name in self.fields and isinstance(branch, tuple), self._named)
+
+    @functools.cached_property
+    def _named(self) -> set[str]:
+        """The branches whose items have names. Over plain HTTP, a tuple's items are called "0", "1" and so on."""
+        return {
+            name_of(path[:depth])
+            for path in self.paths.values()
+            for depth, step in enumerate(path)
+            if isinstance(step, str) and not step.isdigit()
+        }
 
     def values(self, tree: Any) -> Sequence[Any]:
         """The leaves of `tree` in the order of `columns`, refused unless they are exactly this schema's fields."""
         if picked := self._pick(tree):
+            if self._varying:  # The other values pass through `as_array`, which unwraps them.
+                for place in self._varying:
+                    if type(picked[place]) not in _NEVER_WRAPPED:
+                        return list(map(unwrapped, picked))
             return picked
         leaves = self.leaves(tree)
         if leaves.keys() != self.fields.keys():
@@ -144,7 +164,7 @@ class Schema:
         )
 
 
-def _paths(leaves: dict[str, tuple[Path, Any]]) -> dict[str, Path]:
+def _paths(leaves: Leaves) -> dict[str, Path]:
     return {name: path for name, (path, _) in leaves.items()}
 
 

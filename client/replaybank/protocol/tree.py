@@ -1,12 +1,13 @@
-"""Nested dicts and tuples as flat, dotted names, and back."""
+"""Nested containers as flat, dotted names, and back."""
 
 import operator
 import reprlib
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from .containers import named_items, nested_items, unwrapped
 from .errors import InvalidRequest
 from .limits import MAX_FIELD_NAME, MAX_NESTING
 
@@ -14,38 +15,84 @@ from .limits import MAX_FIELD_NAME, MAX_NESTING
 Step = str | int | tuple[int]
 Path = tuple[Step, ...]
 IsLeaf = Callable[[str, Any], bool]
+Leaves = dict[str, tuple[Path, Any]]
+
+_SCALARS = frozenset({bool, int, float, str, bytes, np.bool_, np.int64, np.float32, np.float64})
 
 
 def name_of(path: Path) -> str:
     return ".".join(str(step[0] if isinstance(step, tuple) else step) for step in path)
 
 
-def flatten(tree: Any, is_leaf: IsLeaf = lambda name, branch: False) -> dict[str, tuple[Path, Any]]:
-    """Each leaf's path and value by name. `is_leaf` can declare a dict or tuple to be a value."""
-    if not isinstance(tree, Mapping):
-        raise InvalidRequest(f"expected a dict of fields, got {type(tree).__name__}; a writer takes steps one by one")
-    found: dict[str, tuple[Path, Any]] = {}
-    for name, path, value in _walk(tree, "", (), is_leaf):
+def flatten(tree: Any, is_leaf: IsLeaf = lambda name, branch: False, by_name: Container[str] = ()) -> Leaves:
+    """Each leaf's path and value by name. Containers that hold no field are left out.
+
+    `is_leaf` can declare a container to be a value. At the names in `by_name`, as at the top, even a namedtuple or a
+    DataFrame is read by its items' names.
+    """
+    items = named_items(tree)
+    if items is None:
+        raise InvalidRequest(f"expected a dict of fields, or a namedtuple, dataclass or the like, {_unnamed(tree)}")
+    found: Leaves = {}
+    for name, path, value in _walk(items, "", (), is_leaf, by_name):
         if name in found:
             raise InvalidRequest(f"two fields have the name '{name}'")
         found[name] = path, value
     return found
 
 
-def _walk(branch: Any, prefix: str, path: Path, is_leaf: IsLeaf) -> Iterator[tuple[str, Path, Any]]:
+def _unnamed(tree: Any) -> str:
+    found = f"but got {type(tree).__name__}"
+    if isinstance(tree, list | tuple) and tree and named_items(tree[0]) is not None:
+        return (
+            f"{found} of {type(tree[0]).__name__}: pass them one at a time, or as one dict with a list for each field"
+        )
+    return f"{found}, which has no named items: give each value a name, as in {{'obs': ..., 'action': ...}}"
+
+
+def _walk(
+    branch: Any, prefix: str, path: Path, is_leaf: IsLeaf, by_name: Container[str]
+) -> Iterator[tuple[str, Path, Any]]:
     if len(path) >= MAX_NESTING:
         raise InvalidRequest(f"field '{prefix[:-1]}' is nested deeper than the limit of {MAX_NESTING}")
     is_tuple = isinstance(branch, tuple)
     for key, value in enumerate(branch) if is_tuple else branch.items():
-        if not isinstance(key, str | int | np.integer):
-            raise InvalidRequest(f"field names are strings or integers, not {reprlib.repr(key)}")
-        key = str.__str__(key) if isinstance(key, str) else int(key)
+        if type(key) is not str:
+            key = _checked_key(key)
         step: Step = (int(key),) if is_tuple else key
         name, here = f"{prefix}{key}", (*path, step)
-        if type(value) is not np.ndarray and isinstance(value, Mapping | tuple) and not is_leaf(name, value):
-            yield from _walk(value, name + ".", here, is_leaf)
-        else:
+        if type(value) in _SCALARS or (type(value) is np.ndarray and value.dtype.kind in "biuf"):
             yield name, here, value
+            continue
+        inner: Any = named_items(value) if name in by_name else None
+        if inner is None:
+            value = unwrapped(value)
+            inner = value if isinstance(value, tuple) else nested_items(value)
+        if inner is not None and not is_leaf(name, value):
+            yield from _walk(inner, name + ".", here, is_leaf, by_name)
+        elif not holds_no_field(value):
+            yield name, here, value
+
+
+def _checked_key(key: Any) -> str | int:
+    plain = unwrapped(key)
+    if isinstance(plain, str):
+        return str.__str__(plain)
+    if isinstance(plain, int | np.integer):
+        return int(plain)
+    raise InvalidRequest(f"field names are strings or integers, not {reprlib.repr(key)}")
+
+
+def holds_no_field(value: Any, depth: int = 0) -> bool:
+    """Whether `value` has nothing but empty dicts, as the infos of several steps may. An empty list is a value."""
+    if depth > MAX_NESTING:
+        return False
+    items = nested_items(value)
+    if items is not None:
+        return all(holds_no_field(item, depth + 1) for item in items.values())
+    if isinstance(value, np.ndarray) and value.dtype == object:
+        value = value.tolist()
+    return isinstance(value, list | tuple) and len(value) > 0 and all(holds_no_field(item, depth + 1) for item in value)
 
 
 def checked_path(name: Any, steps: Any) -> Path:
@@ -100,16 +147,25 @@ class Structure:
         flat = operator.itemgetter(*(key for _, key in leaves)) if not branches and size > 1 else None
 
         def pick(tree: Any) -> Sequence[Any] | None:
-            if type(tree) is not dict or len(tree) != size:
+            if type(tree) is not dict:
+                tree = named_items(tree)
+                if tree is None:
+                    return None
+            if len(tree) != size:
                 return None
             try:
                 if flat:
                     return flat(tree)
                 found = [tree]
                 for parent, key, kind, length in branches:
-                    found.append(node := found[parent][key])
-                    if not isinstance(node, kind) or len(node) != length:  # type: ignore[arg-type]
+                    node = found[parent][key]
+                    if type(node) is not kind:
+                        node = _as_branch(node, kind)
+                        if node is None:
+                            return None
+                    if len(node) != length:
                         return None
+                    found.append(node)
                 return [found[parent][key] for parent, key in leaves]
             except LookupError:
                 return None
@@ -119,6 +175,12 @@ class Structure:
     def fill(self, values: Mapping[str, Any]) -> dict[Any, Any]:
         """The tree with `values[name]` at each leaf."""
         return _filled(self._root, values)
+
+
+def _as_branch(node: Any, kind: type) -> Any:
+    if kind is dict:
+        return named_items(node)
+    return node if isinstance(node, tuple) else None
 
 
 def _is_tuple(branch: dict[Step, Any]) -> bool:

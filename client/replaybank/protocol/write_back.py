@@ -5,8 +5,10 @@ from typing import Any
 
 from .arrays import Array
 from .chunk import Chunk
+from .containers import unwrapped
 from .errors import InvalidRequest
-from .packer import Packer, count_rows
+from .field import length_of
+from .packer import Packer
 from .schema import Schema
 
 PADDING = -1  # In a batch's `step_ids`.
@@ -17,15 +19,17 @@ def pack_write_back(schema: Schema | None, ids: Array, rows: Any) -> tuple[Array
     if schema is None:
         raise InvalidRequest("the buffer has no rows yet, so it has no fields to update")
     leaves = schema.leaves(rows)
+    if not leaves:
+        raise InvalidRequest(f"the update has no field: give new values for any of {', '.join(schema.fields)}")
     part, values = part_of(schema, tuple(leaves)), {}
     for name, (_, value) in leaves.items():
         field = part.fields[name]
         if field.varies:
             value = [value]
             for size in ids.shape:
-                if any(count_rows(branch, name) != size for branch in value):
+                if any(length_of(branch) != size for branch in value):
                     raise InvalidRequest(f"field '{name}' must be lists of the shape of the ids, {ids.shape}")
-                value = [item for branch in value for item in branch]
+                value = [item for branch in value for item in unwrapped(branch)]
         else:
             value = field.conform(value, ids.shape, name).reshape(ids.size, *field.shape)
         values[name] = value
