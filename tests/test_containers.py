@@ -32,6 +32,9 @@ class TianshouBatch:
     def __len__(self):
         return min(map(len, vars(self).values()), default=0)
 
+    def __iter__(self):
+        return (self[row] for row in range(len(self)))
+
     def __getitem__(self, key):
         if isinstance(key, str):
             return vars(self)[key]
@@ -202,7 +205,7 @@ def test_a_batch_can_be_appended(circular):
 
 
 @pytest.mark.parametrize(
-    "empty", [[{}, {}], ({}, {}), np.array([{}, {}]), [{"agent": {}}] * 2, [[{}], [{}]], TianshouBatch()], ids=str
+    "empty", [[{}, {}], ({}, {}), np.array([{}, {}]), [{"agent": {}}] * 2, [[{}], [{}]], TianshouBatch()]
 )
 def test_empty_dicts_among_rows_are_left_out(circular, empty):
     buffer = circular()
@@ -234,7 +237,6 @@ Mood = enum.Enum("Mood", {"CALM": "calm"})
         [Move.LEFT, Move.RIGHT],
         {"a": 1, "b": 2}.values(),
     ],
-    ids=str,
 )
 def test_sequences_of_numbers(circular, values):
     rows, steps, varying = circular(), circular(), circular(schema={"x": rb.Field((None,), "int8")})
