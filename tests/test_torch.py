@@ -1,4 +1,7 @@
+import copy
 import itertools
+import os
+import pickle
 
 import numpy as np
 import pytest
@@ -118,3 +121,44 @@ def test_a_queue_is_read_without_workers(client):
         next(iter(DataLoader(ReplayDataset(queue, 2), batch_size=None, num_workers=1)))
     items = itertools.islice(DataLoader(ReplayDataset(queue, 2), batch_size=None), 2)
     assert [item["data"]["x"].tolist() for item in items] == [[0, 1], [2, 3]]
+
+
+def tokens(client, **settings):
+    """Row n holds n % 5 copies of its number, in two fields."""
+    field = rb.Field((None,), "int32")
+    schema = {"prompt": field, "reply": {"tokens": field}, "n": rb.Field((), "int64"), "terminated": rb.Field((), bool)}
+    buffer = client.create("tokens", capacity=20, min_size=1, schema=schema, **settings)
+    rows = [np.full(n % 5, n, np.int32) for n in range(20)]
+    steps = {"prompt": rows, "reply": {"tokens": rows}, "n": np.arange(20), "terminated": np.zeros(20, bool)}
+    buffer.append(steps, stream="actor")
+    return buffer
+
+
+@pytest.mark.parametrize("windows", [False, True])
+def test_workers_send_token_rows_without_a_descriptor_for_each(client, windows):
+    buffer = tokens(client, sequences=rb.Sequences(2) if windows else None)
+    items = iter(DataLoader(ReplayDataset(buffer, 256), batch_size=None, num_workers=1, timeout=30))
+    before = len(os.listdir("/dev/fd"))
+    data = next(items)["data"]
+    assert len(os.listdir("/dev/fd")) - before < 30
+    for rows in (data["prompt"], data["reply"]["tokens"]):
+        assert isinstance(rows, list) and len(rows) == 256
+        rows = [step for window in rows for step in window] if windows else rows
+        assert {row.dtype for row in rows} == {torch.int32}
+        assert [row.tolist() for row in rows] == [[n] * (n % 5) for n in data["n"].flatten().tolist()]
+
+
+def test_a_pickled_batch_keeps_its_dotted_names(client):
+    batch = filled(client)[0].sample(4, gamma=0.5).to_torch()
+    loaded = pickle.loads(pickle.dumps(batch))
+    assert loaded["obs.pair.1"] is loaded["obs"]["pair"][1] and torch.equal(loaded["obs.pixels"], batch["obs.pixels"])
+    assert torch.equal(loaded.weights(0.4), batch.weights(0.4)) and torch.equal(loaded.discounts, batch.discounts)
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda batch: pickle.loads(pickle.dumps(batch))])
+def test_a_copied_batch_keeps_its_token_rows_and_changes_to_them(client, clone):
+    batch = tokens(client).at([1, 2]).to_torch()
+    batch["reply.tokens"][0] = torch.ones(3, dtype=torch.bfloat16)
+    loaded = clone(batch)
+    assert [row.tolist() for row in loaded["reply.tokens"]] == [[1, 1, 1], [2, 2]]
+    assert loaded.padded("prompt")[0].tolist() == [[1, 0], [2, 2]]
