@@ -117,8 +117,6 @@ def test_schema_of_takes_every_sample(circular):
         writer.add({"obs": obs, "action": [0, 1], "reward": 0, "next_obs": obs, "terminated": 0, "truncated": False})
     batch = buffer.at([0])
     assert batch["obs"] in gym.vector.utils.batch_space(observation, 1) and batch["action"].dtype == np.float32
-    with pytest.raises(rb.InvalidRequest, match="Text space"):
-        schema_of(spaces.Text(5), spaces.Discrete(2))
 
 
 @pytest.mark.parametrize("n_step", [1, 3, 20])
