@@ -195,3 +195,83 @@ def test_a_new_run_does_not_inherit_rows_by_accident(client):
 def test_bad_options_are_refused_before_anything_can_be_saved(options, cause):
     with pytest.raises(rb.InvalidRequest, match=cause):
         ReplayBuffer(10, VECTOR, VECTOR, **options)
+
+
+class Endless(gym.Env):
+    """The reward is the step's number since the reset, and so is the observation unless it is `fixed`."""
+
+    observation_space = spaces.Box(0, 99, (1,))
+
+    def __init__(self, action_space, fixed=None):
+        self.action_space, self.fixed = action_space, fixed
+
+    def reset(self, *, seed=None, options=None):
+        self.age = 0
+        return self.observe(), {}
+
+    def step(self, action):
+        self.age += 1
+        return self.observe(), self.age, False, False, {}
+
+    def observe(self):
+        return np.array([self.age if self.fixed is None else self.fixed], np.float32)
+
+
+def returns_of(model):
+    model.replay_buffer.close()
+    return set(model.replay_buffer.buffer.sample(500, n_step=3, gamma=0.5)["reward"].tolist())
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "fixed"), [(PrioritizedDQN, None), (PrioritizedDQN, 0), (DQN, None), (SAC, None), (TD3, None)]
+)
+@pytest.mark.parametrize(
+    ("between", "expected"), [("reset", {2}), ("set_env", {2}), ("nothing", {2.75, 4.5, 5, 4})], ids=str
+)
+def test_returns_stop_where_learn_resets(client, algorithm, fixed, between, expected):
+    def make():
+        return make_vec_env(lambda: Endless(spaces.Discrete(2) if issubclass(algorithm, DQN) else VECTOR, fixed), 2)
+
+    model = model_on(client, algorithm, make(), {"train_freq": 1}, n_steps=3, gamma=0.5).learn(4)
+    if between == "set_env":
+        model.set_env(make())
+    assert returns_of(model.learn(4, reset_num_timesteps=between == "reset")) == expected
+
+
+def test_nan_in_an_observation_is_no_reset(client):
+    replay, obs = ReplayBuffer(10, VECTOR, VECTOR, url=client.url, n_steps=2, gamma=0.5), np.full((1, 3), np.nan)
+    for _ in range(2):
+        replay.add(obs, obs, np.zeros((1, 3)), np.ones(1), np.zeros(1), [{}])
+    assert replay.sample(100).rewards.max() == 1.5
+    replay.close()
+
+
+@pytest.mark.parametrize(("first", "second", "capacity"), [(1, 3, 1000), (3, 1, 999), (3, 3, 999), (7, 3, 994)])
+def test_a_run_resumes_with_any_number_of_environments(client, first, second, capacity):
+    for n_envs in (first, second):
+        options = {"buffer_size": 1000, "learning_starts": 100}
+        model_on(client, SAC, noisy(n_envs=n_envs), options, if_exists="resume").learn(21).replay_buffer.close()
+    assert (len(client.buffer("sb3")), client.buffer("sb3").info()["capacity"]) == (42, capacity)
+    with pytest.raises(rb.Conflict, match="capacity"):
+        model_on(client, SAC, noisy(), {"buffer_size": 1200}, if_exists="resume").learn(1)
+
+
+def test_a_saved_buffer_loads_into_a_model_with_more_environments(client, tmp_path):
+    model_on(client, SAC, noisy()).learn(3).save_replay_buffer(tmp_path / "buffer.pkl")
+    model = model_on(client, SAC, noisy(n_envs=3))
+    model.load_replay_buffer(tmp_path / "buffer.pkl")
+    assert model.learn(6).replay_buffer.size() == 3
+
+
+@pytest.mark.parametrize(("action_space", "action"), [(VECTOR, np.ones(3)), (spaces.Discrete(3), np.array(2))])
+@pytest.mark.parametrize("bare", [False, True])
+def test_a_single_environment_needs_no_axis(client, action_space, action, bare):
+    replay = ReplayBuffer(10, VECTOR, action_space, url=client.url)
+    obs, reward, done = (np.ones(3), 2.0, True) if bare else (np.ones((1, 3)), np.array([2.0]), np.array([True]))
+    replay.add(obs, obs, action, reward, done, [{}])
+    samples = replay.sample(1)
+    assert samples.actions.tolist() == [action.reshape(-1).tolist()] and samples.observations.tolist() == [[1, 1, 1]]
+    assert (samples.rewards.item(), samples.dones.item()) == (2, 1)
+    with pytest.raises(rb.InvalidRequest, match="n_envs=1"):
+        replay.add(obs, obs, np.ones(7), reward, done, [{}])
+    replay.close()

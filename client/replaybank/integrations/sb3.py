@@ -1,5 +1,6 @@
 """Stable-Baselines3: a replay buffer whose rows live on a server, and a DQN that uses priorities."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,12 +15,13 @@ from stable_baselines3.common.vec_env import VecNormalize
 from ..batch import Batch
 from ..buffer import Buffer
 from ..calls.steps import checked_count
-from ..client import connect
+from ..client import Client, connect
 from ..prefetch import Batches
-from ..protocol.arrays import Array
+from ..protocol.arrays import Array, as_array
 from ..protocol.errors import InvalidRequest
 from ..writer import VectorWriter
-from .gymnasium import Space, schema_of
+from .gym_spaces import Space, leaves
+from .gymnasium import schema_of
 from .torch import to_device
 
 _SETTINGS = ("kind", "if_exists", "alpha", "eps", "min_size", "max_bytes", "durable", "seed")
@@ -31,6 +33,10 @@ class ReplayBuffer(buffers.ReplayBuffer):
     The server is first contacted when rows are added or read, so a saved model loads and predicts without one.
     A pickle, which is what `save_replay_buffer` writes, names the rows on the server and does not hold them.
     """
+
+    # Defaults on the class, for pickles that lack them.
+    _asked_size: int | None = None
+    _expected: tuple[list[Array], Array] | None = None  # The last `next_obs`, and where its episode goes on.
 
     def __init__(
         self,
@@ -72,6 +78,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
         self._prefetch = checked_count(prefetch, "prefetch", least=0)
         schema = schema_of(observation_space, action_space)
         self._settings: dict[str, Any] = {"min_size": 1, "schema": schema} | settings
+        self._asked_size = buffer_size
         self._created = False
         self._buffer: Buffer | None = None
         self._writer: VectorWriter | None = None
@@ -79,7 +86,8 @@ class ReplayBuffer(buffers.ReplayBuffer):
 
     def __getstate__(self) -> dict[str, Any]:
         self.flush()
-        return self.__dict__ | {"_buffer": None, "_writer": None, "_batches": {}}  # These hold the token.
+        holding_the_token: dict[str, Any] = {"_buffer": None, "_writer": None, "_batches": {}}
+        return self.__dict__ | holding_the_token | {"_expected": None}
 
     @property
     def buffer(self) -> Buffer:
@@ -89,28 +97,63 @@ class ReplayBuffer(buffers.ReplayBuffer):
             if self._created:
                 self._buffer = client.buffer(self.name, timeout=0)
             else:
-                self._buffer = client.create(self.name, capacity=self.buffer_size * self.n_envs, **self._settings)
+                self._buffer = client.create(self.name, capacity=self._capacity(client), **self._settings)
             self._created = True
         return self._buffer
 
+    def _capacity(self, client: Client) -> int:
+        """Whole steps of all environments, as the library counts, or what an earlier run made of the same size."""
+        if self._settings.get("if_exists") == "resume" and self._asked_size:
+            earlier = client.buffers().get(self.name)
+            if earlier and _is_rounded(earlier["capacity"], self._asked_size):
+                return earlier["capacity"]
+        return self.buffer_size * self.n_envs
+
     def add(self, obs: Any, next_obs: Any, action: Array, reward: Array, done: Array, infos: list[Any]) -> None:
+        ended = np.asarray(done, bool).reshape(-1)
         if self._writer is None:
-            self._writer = self.buffer.writer(num_envs=self.n_envs, autoreset="same_step")
-        ended = np.asarray(done, bool)
-        timed_out = np.array([info.get("TimeLimit.truncated", False) for info in infos], bool)
-        truncated = ended & timed_out & self.handle_timeout_termination
+            self._writer = self._open_writer(len(ended))
+        truncated = np.zeros_like(ended)
+        if self.handle_timeout_termination:
+            truncated = ended & np.array([info.get("TimeLimit.truncated", False) for info in infos], bool)
+        obs, next_obs = (_as_stored(self.observation_space, each, self.n_envs) for each in (obs, next_obs))
+        if self._was_reset(obs):
+            self.note_reset()
+        self._expected = None  # After a step that is refused, the next one jumps without a reset.
         self._writer.add(
             {
-                "obs": _as_stored(self.observation_space, obs),
-                "action": _as_stored(self.action_space, action),
-                "reward": reward,
-                "next_obs": _as_stored(self.observation_space, next_obs),
+                "obs": obs,
+                "action": _as_stored(self.action_space, action, self.n_envs),
+                "reward": np.reshape(reward, -1),
+                "next_obs": next_obs,
                 "terminated": ended & ~truncated,
                 "truncated": truncated,
             }
         )
+        self._expected = [leaf.copy() for leaf in leaves(next_obs)], ~ended
         self.pos = (self.pos + 1) % self.buffer_size
         self.full = self.full or self.pos == 0
+
+    def note_reset(self) -> None:
+        """Says that the environments were reset, so that unfinished episodes are not joined to the next."""
+        if self._writer:
+            self._writer.reset()
+
+    def _was_reset(self, obs: Any) -> bool:
+        """The library tells a buffer nothing when `learn` resets. It resets all environments, so one jump shows it."""
+        if self._expected is None:
+            return False
+        expected, goes_on = self._expected
+        for found, last in zip(leaves(obs), expected, strict=True):
+            # As bytes, because NaN is not equal to itself.
+            if found[goes_on].astype(last.dtype, copy=False).tobytes() != last[goes_on].tobytes():
+                return True
+        return False
+
+    def _open_writer(self, n_envs: int) -> VectorWriter:
+        if self._created and n_envs != self.n_envs:  # `load_replay_buffer` in a model with other environments.
+            self.buffer_size, self.n_envs = max(self.buffer_size * self.n_envs // n_envs, 1), n_envs
+        return self.buffer.writer(num_envs=self.n_envs, autoreset="same_step")
 
     def sample(self, batch_size: int, env: VecNormalize | None = None) -> Any:
         return self.samples_of(self.draw(batch_size), env)
@@ -174,11 +217,20 @@ class ReplayBuffer(buffers.ReplayBuffer):
         return to_device(values.astype(np.float32, copy=False).reshape(-1, 1), self.device)
 
 
-def _as_stored(space: Space, value: Any) -> Any:
-    """Stable-Baselines3 may flatten an action, and give a discrete value an axis of its own."""
+def _is_rounded(capacity: int, size: int) -> bool:
+    """Whether some number of environments rounds `size` down to `capacity`."""
+    most_envs = min(max(size // 10, 8), 2**16)  # Any capacity would do for a number near `size`.
+    return bool(np.any(size - size % np.arange(1, most_envs + 1) == capacity))
+
+
+def _as_stored(space: Space, value: Any, n_envs: int) -> Any:
+    """A value may be flattened, have an axis too many, or lack the axis of a single environment."""
     if isinstance(space, spaces.Dict):
-        return {key: _as_stored(part, value[key]) for key, part in space.items()}
-    return np.reshape(value, (len(value), *(space.shape or ())))
+        return {key: _as_stored(part, value[key], n_envs) for key, part in space.items()}
+    array, shape = as_array(value, "a step's value"), (n_envs, *(space.shape or ()))
+    if array.size != math.prod(shape):
+        raise InvalidRequest(f"a value of shape {array.shape} does not fit n_envs={n_envs} and the space {space}")
+    return array.reshape(shape)
 
 
 class PrioritizedDQN(DQN):
@@ -205,6 +257,14 @@ class PrioritizedDQN(DQN):
             super()._setup_model()
         finally:
             self.replay_buffer_kwargs, self.n_steps = given, n_steps
+
+    def _setup_learn(self, *args: Any, **kwargs: Any) -> Any:
+        last_obs = self._last_obs
+        result = super()._setup_learn(*args, **kwargs)
+        # The buffer cannot see a reset whose observation equals the last one.
+        if self._last_obs is not last_obs and isinstance(self.replay_buffer, ReplayBuffer):
+            self.replay_buffer.note_reset()
+        return result
 
     def train(self, gradient_steps: int, batch_size: int = 100) -> None:
         assert isinstance(self.replay_buffer, ReplayBuffer)
