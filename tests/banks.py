@@ -5,7 +5,7 @@ import numpy as np
 import replaybank as rb
 from checks import film
 from replaybank.protocol.packer import Packer
-from replaybank.protocol.schema import Schema
+from replaybank.protocol.roles import first_schema
 from replaybank.protocol.stream_keys import CUT, RESET
 from replaybank.protocol.write_back import pack_write_back
 from replaybank_server.bank import Bank
@@ -51,11 +51,11 @@ def random_rows(rng, count):
     }
 
 
-SCHEMA = Schema.infer(random_rows(np.random.default_rng(0), 5), batched=True, reward="reward")
+SCHEMA = first_schema(random_rows(np.random.default_rng(0), 5), None, batched=True)
 
 
 def chunk_of(rows):
-    return Packer(Schema.infer(rows, batched=True, reward="reward")).pack_chunk(rows)
+    return Packer(first_schema(rows, None, batched=True)).pack_chunk(rows)
 
 
 def create(bank, settings):

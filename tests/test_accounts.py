@@ -193,6 +193,13 @@ def test_a_generated_token_reaches_only_our_clients(serve, home, without_netlink
     assert server.stop() == 0 and not file.exists()
 
 
+def test_the_asyncio_client_follows_a_generated_token_over_a_restart(serve, home, without_netlink):
+    server = serve()
+    client = rb.connect_async(server.url)
+    server.crash_and_restart()
+    assert asyncio.run(client.buffers()) == {}
+
+
 def test_a_generated_token_is_not_sent_to_the_same_port_of_another_address(serve, home, without_netlink):
     port = serve().port
     with socket.create_server(("127.0.0.2", port)) as neighbour:

@@ -12,6 +12,7 @@ import pytest
 
 import replaybank as rb
 from replaybank.protocol.packer import Packer
+from replaybank.protocol.roles import first_schema
 from replaybank.protocol.schema import Schema
 
 Point = collections.namedtuple("Point", "x y")
@@ -167,7 +168,7 @@ def test_a_namedtuple_fits_a_tuple_that_was_made_over_http(client, http):
 @pytest.mark.parametrize("make", [as_namedtuple, as_dataclass])
 def test_a_step_in_them_is_not_walked(make, monkeypatch):
     step = make(obs=as_dataclass(x=1.0, y=2.0), action=3)
-    packer = Packer(Schema.infer(step, batched=False, reward="reward"))
+    packer = Packer(first_schema(step, None, batched=False))
     monkeypatch.delattr(Schema, "leaves")
     assert packer.pack_step(step, b"") == packer.pack_step({"obs": {"x": 1.0, "y": 2.0}, "action": 3}, b"")
 

@@ -343,7 +343,7 @@ def test_a_replaced_buffer_stays_until_the_new_one_is_whole(client, path, short_
 def test_an_imported_replacement_outlives_a_crash_and_frees_the_old_memory(serve, path):
     server = serve()
     client = rb.connect(server.url)
-    buffer = client.create("a", capacity=99, kind="prioritized", alpha=1, eps=0)
+    buffer = client.create("a", capacity=99, kind="prioritized", alpha=1, eps=0, min_size=1)
     buffer.append(numbered(2), priorities=[1, 3])
     buffer.export(path)
     memory = httpx.get(f"{server.url}/v1/buffers", trust_env=False).json()["memory"]

@@ -7,7 +7,7 @@ from checks import film
 from replaybank.protocol import wire
 from replaybank.protocol.frames import stack_of
 from replaybank.protocol.packer import Packer
-from replaybank.protocol.schema import Schema
+from replaybank.protocol.roles import first_schema
 
 # How a window of four frames becomes one value, and the frames' shape.
 LAYOUTS = {
@@ -155,7 +155,7 @@ def test_a_damaged_block_is_refused(circular, http):
     frames = film(30, (40, 40))
     frames[-1] = np.random.default_rng(0).integers(256, size=(40, 40))
     rows, buffer = stacks(frames), circular(10_000)
-    chunk = Packer(Schema.infer(rows, batched=True, reward="reward")).pack_chunk(rows)
+    chunk = Packer(first_schema(rows, None, batched=True)).pack_chunk(rows)
     body = b"".join(wire.encode({"packed": chunk.to_message()}))
     start = body.index(chunk.sheets[0].entries.tobytes())
     rng, refused = np.random.default_rng(0), 0

@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 from gymnasium.vector import AutoresetMode
-from stable_baselines3.common.buffers import NStepReplayBuffer
 
 import replaybank as rb
 from checks import stored
@@ -121,6 +120,8 @@ def test_schema_of_takes_every_sample(circular):
 
 @pytest.mark.parametrize("n_step", [1, 3, 20])
 def test_n_step_agrees_with_stable_baselines(circular, n_step):
+    from stable_baselines3.common.buffers import NStepReplayBuffer
+
     buffer = circular(1000)
     env = gym.make("CartPole-v1", max_episode_steps=16)
     env = Record(gym.wrappers.TransformReward(env, lambda reward: np.random.default_rng().random()), buffer)
@@ -152,7 +153,7 @@ def test_a_step_that_could_not_be_recorded_is_not_bridged(circular):
         for action in range(5):
             with suppress(rb.InvalidRequest):
                 env.step(action % 2)
-    assert sorted(buffer.sample(2)["info.n"].tolist()) == [[0, 1], [3, 4]]
+    assert sorted(buffer.sample(4)["info.n"].tolist()) == [[0, 1], [1, 0], [3, 4], [4, 0]]
 
 
 def test_nested_info_keys(circular):

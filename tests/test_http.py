@@ -5,7 +5,7 @@ import pytest
 from checks import numbered, probabilities
 from replaybank.protocol import wire
 from replaybank.protocol.packer import Packer
-from replaybank.protocol.schema import Schema
+from replaybank.protocol.roles import first_schema
 
 MSGPACK = {"content-type": "application/msgpack"}
 PACKED = {"content-type": wire.MEDIA_TYPE}
@@ -65,7 +65,7 @@ def test_malformed_bodies(buffer, http, media_type, body):
 
 
 def test_packed_rows_are_checked_again_by_the_server(buffer, http):
-    chunk = Packer(Schema.infer(numbered(1), batched=True, reward="reward")).pack_chunk(numbered(2))
+    chunk = Packer(first_schema(numbered(1), None, batched=True)).pack_chunk(numbered(2))
     chunk.priorities[1] = -1
     for packed in (chunk.to_message(), chunk.to_message() | {"rows": np.zeros((2, 8), np.uint8)}):
         body = b"".join(wire.encode({"packed": packed}))

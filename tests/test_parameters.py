@@ -1,10 +1,12 @@
 import asyncio
+import collections
+import dataclasses
 import shutil
+import types
 
 import httpx
 import numpy as np
 import pytest
-import torch
 
 import replaybank as rb
 from servers import run_python
@@ -37,8 +39,11 @@ def test_a_tree_keeps_its_form(client):
         client.publish("form", {"a": [object()]})
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_a_state_dict_works_as_it_is(client, dtype):
+    import torch
+
+    dtype = getattr(torch, dtype)
     source, target = (torch.nn.Sequential(torch.nn.Linear(3, 2), torch.nn.BatchNorm1d(2)).to(dtype) for _ in range(2))
     client.publish("net", source.state_dict())
     fetched = client.fetch("net")[1]
@@ -48,10 +53,22 @@ def test_a_state_dict_works_as_it_is(client, dtype):
 
 
 def test_an_actor_without_torch_gets_arrays(client):
+    import torch
+
     client.publish("half", {"w": torch.tensor([1.5, -3.0], dtype=torch.bfloat16, requires_grad=True)})
     code = "import sys; sys.modules['torch'] = None; import replaybank as rb; "
     code += "print(rb.connect(sys.argv[1]).fetch('half')[1])"
     assert run_python(code, client.url).stdout == "{'w': array([ 1.5, -3. ], dtype=float32)}\n"
+
+
+def test_other_containers_come_back_as_dicts(client):
+    @dataclasses.dataclass
+    class Policy:
+        weights: np.ndarray
+        options: types.SimpleNamespace
+
+    client.publish("containers", Policy(np.eye(2), types.SimpleNamespace(steps=collections.deque([1, 2]))))
+    np.testing.assert_equal(client.fetch("containers")[1], {"weights": np.eye(2), "options": {"steps": [1, 2]}})
 
 
 def test_over_plain_http(client, http):

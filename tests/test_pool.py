@@ -3,7 +3,7 @@ import pytest
 
 from checks import film
 from replaybank.protocol.packer import Packer
-from replaybank.protocol.schema import Schema
+from replaybank.protocol.roles import first_schema
 from replaybank_server.core.blueprint import Blueprint
 from replaybank_server.core.settings import Settings
 from replaybank_server.core.store import Store
@@ -12,7 +12,7 @@ from replaybank_server.core.store import Store
 @pytest.mark.parametrize("seed", range(3))
 def test_memory_is_reused_and_an_emptied_pool_holds_nothing(seed):
     rng = np.random.default_rng(seed)
-    schema = Schema.infer({"frame": film(1, (40, 40)), "text": [b""]}, batched=True, reward="reward")
+    schema = first_schema({"frame": film(1, (40, 40)), "text": [b""]}, None, batched=True)
     store, packer, peaks = Store(Blueprint(Settings(capacity=200), schema), 0, 10**8), Packer(schema), []
     for turn in range(100):
         count = rng.integers(1, 100)

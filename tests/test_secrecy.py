@@ -127,3 +127,11 @@ def test_a_page_that_repeats_the_request_is_not_quoted(call, status, media_type,
         call(server.url)
     said = everything_said_by(raised.value) + caplog.text
     assert "hush" not in said and base64.b64encode(TOKEN.encode()).decode() not in said
+
+
+@pytest.mark.parametrize("call", [list_buffers, list_buffers_async])
+def test_a_malformed_answer_that_repeats_the_request_is_not_quoted(call):
+    answer = f"HTTP/1.1 400 X\r\ntransfer-encoding: chunked\r\n\r\nauthorization: Bearer {TOKEN}\r\n".encode()
+    with ScriptedServer(lambda request: [answer]) as server, pytest.raises(rb.Unavailable) as raised:
+        call(server.url)
+    assert "hush" not in everything_said_by(raised.value)

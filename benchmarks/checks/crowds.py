@@ -12,7 +12,7 @@ import replaybank as rb
 from benchmarks.checks.rigs import Figures, filled_with_states, forked, hold_connections, learner, rate
 from benchmarks.trial import data
 from replaybank.protocol.packer import Packer
-from replaybank.protocol.schema import Schema
+from replaybank.protocol.roles import first_schema
 
 _CROWD = 1000
 
@@ -40,7 +40,7 @@ def measure() -> Figures:
         yield "Threads that they add", statistics.median(threads), "threads"
 
         rows = data.state_rows(64)
-        packed = Packer(Schema.infer(rows, batched=True, reward="reward")).pack_chunk(rows).to_message()
+        packed = Packer(first_schema(rows, None, batched=True)).pack_chunk(rows).to_message()
         with forked(partial(hold_connections, client.url, "states/append", {"packed": packed}, _CROWD, repeat=True)):
             time.sleep(3)
             waits, appended, first = [], buffer.info()["counters"]["appended"], time.perf_counter()

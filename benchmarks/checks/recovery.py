@@ -13,7 +13,7 @@ from benchmarks.checks.rigs import Figures, atari_steps, filled_with_states, pea
 from benchmarks.trial import data
 from benchmarks.trial.meters import resident_bytes
 from replaybank.protocol.packer import Packer
-from replaybank.protocol.schema import Schema
+from replaybank.protocol.roles import first_schema
 from replaybank_server.bank import Bank
 from replaybank_server.core.settings import Settings
 from replaybank_server.persistence.directory import DataDirectory
@@ -39,7 +39,7 @@ def _atari(client: rb.Client) -> None:
 def _one_row_at_a_time(directory: str) -> None:
     """By the server's own code, but without a million HTTP requests. A hundred writers take turns."""
     rows, folder = data.state_rows(1), DataDirectory(Path(directory))
-    chunk = Packer(Schema.infer(rows, batched=True, reward="reward")).pack_chunk(rows)
+    chunk = Packer(first_schema(rows, None, batched=True)).pack_chunk(rows)
     hosted = Bank(folder, 10**9, 10**6).create("a", Settings(capacity=_ROWS, kind="prioritized"), None, "error", None)
 
     async def write() -> None:

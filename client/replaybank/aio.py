@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any, Self, Unpack
 
 import httpx
@@ -27,7 +28,7 @@ class _AsyncDriver:
     def __init__(self, address: Address, patience: float) -> None:
         self.url = address.url
         self._patience = patience
-        self._headers = address.headers
+        self._address = address
         self.blocking = Transport(address, patience)  # For what has to go on when a task or its loop has ended.
         # The bare transport: a client would add to each call, and let a proxy variable divert the rows.
         self.http = httpx.AsyncHTTPTransport(
@@ -61,9 +62,15 @@ class _AsyncDriver:
 
     async def _send(self, method: str, path: str, body: list[Bytes], attempts: Attempts) -> Response:
         timeouts = dict.fromkeys(("connect", "read", "write"), min(attempts.silence, 1e9))
+        headers = self._address.headers  # Each time, because a generated token changes at a restart.
         request = httpx.Request(
-            method, self.url + path, content=b"".join(body), headers=self._headers, extensions={"timeout": timeouts}
+            method, self.url + path, content=b"".join(body), headers=headers, extensions={"timeout": timeouts}
         )
+        with suppress(httpx.RemoteProtocolError):  # Its text quotes the answer, which may repeat our token.
+            return await self._exchange(request)
+        raise ConnectionError("the answer was cut short, or is not HTTP")
+
+    async def _exchange(self, request: httpx.Request) -> Response:
         response = await self.http.handle_async_request(request)
         try:
             return Response(response.status_code, response.headers.get("content-type", ""), await response.aread())

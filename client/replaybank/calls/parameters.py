@@ -6,13 +6,13 @@ A tree travels as msgpack's own maps and lists. What those cannot say is a map w
 import enum
 import importlib.util
 import secrets
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..protocol.arrays import as_array
 from ..protocol.columns import owned
+from ..protocol.containers import nested_items, unwrapped
 from ..protocol.errors import InvalidRequest
 from ..protocol.limits import MAX_NESTING, checked_name
 from ..retry import Call, Reply
@@ -85,8 +85,9 @@ def _was_lost(seen: Seen, latest: Seen) -> bool:
 def _packed(node: Any, path: tuple[Any, ...]) -> Any:
     if len(path) > MAX_NESTING:
         raise InvalidRequest(f"the parameters are nested deeper than the limit of {MAX_NESTING}")
-    if isinstance(node, Mapping):
-        items = {key: _packed(value, (*path, key)) for key, value in node.items()}
+    node = unwrapped(node)
+    if (named := nested_items(node)) is not None:
+        items = {key: _packed(value, (*path, key)) for key, value in named.items()}
         if all(type(key) is str and key != "$" for key in items):
             return items
         return {"$": "dict", "items": [[_packed(_plain_key(key), path), value] for key, value in items.items()]}

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ..protocol.errors import InvalidRequest
-from ..protocol.schema import Schema
+from ..protocol.roles import first_schema
 from ..protocol.tree import flatten
 from .source import Part, Source, import_extra, missing_extra
 
@@ -37,7 +37,7 @@ def read_minari(folder: Path, extras: bool) -> Source:
     if not storage.total_episodes:
         raise InvalidRequest("it has no episodes")
     (first,) = storage.get_episodes([0])
-    schema = Schema.infer(_steps(first, extras), batched=True, reward="reward")
+    schema = first_schema(_steps(first, extras), None, batched=True)
 
     def parts() -> Iterator[Part]:
         rows = 0

@@ -15,6 +15,7 @@ from gymnasium import spaces
 from ..protocol.arrays import Array, as_array, cast
 from ..protocol.errors import InvalidRequest
 from ..protocol.field import Field
+from ..protocol.tuples import FieldTuple
 
 Space = gym.Space[Any]
 
@@ -154,13 +155,14 @@ def map_leaves(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
     """A tree of `function(leaf, ...)`, whose further arguments are what `others` hold in the leaf's place."""
     if type(tree) is dict:
         return {key: map_leaves(function, part, *[other[key] for other in others]) for key, part in tree.items()}
-    if type(tree) is tuple:
-        return tuple(map_leaves(function, part, *[other[key] for other in others]) for key, part in enumerate(tree))
+    if type(tree) in (tuple, FieldTuple):
+        parts = [map_leaves(function, part, *[other[key] for other in others]) for key, part in enumerate(tree)]
+        return FieldTuple(parts)
     return function(tree, *others)
 
 
 def leaves(tree: Any) -> Iterator[Any]:
-    if type(tree) in (dict, tuple):
+    if type(tree) in (dict, tuple, FieldTuple):
         for part in tree.values() if type(tree) is dict else tree:
             yield from leaves(part)
     else:

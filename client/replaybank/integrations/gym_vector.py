@@ -11,7 +11,6 @@ from ..buffer import Buffer
 from ..protocol.arrays import Array, as_array
 from ..protocol.errors import InvalidRequest
 from ..protocol.field import Field
-from ..protocol.roles import episode_ends
 from .gym_ale import AtariGames
 from .gym_batched import attribute, autoreset_of, single_space
 from .gym_infos import InfoKeys, KeyPath, is_listed, look_up_each
@@ -75,7 +74,7 @@ class VectorRecorder:
             if final is None:
                 # Nothing is bootstrapped from a terminal state, so its `next_obs` may repeat `obs`.
                 final = rows_at(previous, envs)
-                left_out = was_reset & ~episode_ends([terminated])
+                left_out = was_reset & ~_for_every_agent(terminated)
             following = with_rows_at(following, envs, final)
         unstored = filler if left_out is None else filler | left_out
         chosen = self._info_keys.fill(lambda path: self._info_column(path, info, was_reset, unstored))
@@ -87,7 +86,7 @@ class VectorRecorder:
 
     def _find_resets(self, terminated: Array, truncated: Array, info: Any) -> tuple[Array, Array]:
         """The environments that were reset in place of this step, and those that were reset after it."""
-        ended_before, self._ended = self._ended, episode_ends([terminated, truncated])
+        ended_before, self._ended = self._ended, _for_every_agent(np.logical_or(terminated, truncated))
         resets = ended_before if self._mode == "next_step" else self._ended
         if self._games:
             self._games.note_step(info, terminated)
@@ -160,6 +159,10 @@ class VectorRecorder:
                 "the environment gives no info['final_obs'], so the last step before each time limit is left out; "
                 "in Isaac Lab set cfg.compute_final_obs"
             )
+
+
+def _for_every_agent(flags: Array) -> Array:
+    return np.asarray(flags.reshape(len(flags), -1).all(axis=1))
 
 
 def _with_env_axis(field: Field, leaf: Any) -> Any:

@@ -16,7 +16,7 @@ class InvalidRequest(ReplayError, ValueError):
 
 
 class Unauthorized(ReplayError):
-    """The token is missing or wrong."""
+    """The token is missing or wrong, or the server belongs to another account."""
 
     status = 401
 

@@ -154,7 +154,9 @@ def count_rows(value: Any, name: str) -> int:
     if isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim):
         return len(value)
     if isinstance(value, str | bytes) or not as_array(value, f"field '{name}'").shape:
-        raise InvalidRequest(f"field '{name}' has no leading axis of rows; for single steps use buffer.writer()")
+        raise InvalidRequest(
+            f"field '{name}' has no leading axis of rows; a plain writer takes single steps"
+        )
     return len(value)
 
 

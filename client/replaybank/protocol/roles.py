@@ -90,7 +90,7 @@ def with_float_reward(schema: Schema, given: Mapping[str, Any] | None) -> Schema
 
 
 def first_schema(tree: Any, given: Mapping[str, Any] | None, *, batched: bool) -> Schema:
-    return with_float_reward(Schema.infer(tree, batched=batched, reward=""), given)
+    return with_float_reward(Schema.infer(tree, batched=batched), given)
 
 
 def _yields(name: str, rivals: list[str]) -> bool:

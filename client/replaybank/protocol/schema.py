@@ -84,11 +84,11 @@ class Schema:
         return cls({name: field for name, (_, field) in leaves.items()}, _paths(leaves))
 
     @classmethod
-    def infer(cls, tree: Any, *, batched: bool, reward: str) -> "Schema":
+    def infer(cls, tree: Any, *, batched: bool) -> "Schema":
         """From the first step, or with `batched` the first rows."""
         leaves = flatten_rows(tree) if batched else flatten(tree)
         fields = {name: infer_field(value, name, batched=batched) for name, (_, value) in leaves.items()}
-        return cls(fields, _paths(leaves)).with_float_reward(reward)
+        return cls(fields, _paths(leaves))
 
     @classmethod
     def parse(cls, description: Any) -> "Schema":
