@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from replaybank.protocol.usual_names import usual_role
+
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -39,3 +41,15 @@ def test_the_curl_session(client, tmp_path):
 def test_links_lead_somewhere(page):
     for target in re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text()):
         assert (page.parent / target).exists(), target
+
+
+def test_the_roles_table_names_only_what_is_recognised():
+    table = (ROOT / "docs/episodes.md").read_text().split("## Roles")[1].split("\n\n")[2]
+    checked = 0
+    for row in table.splitlines()[2:]:
+        role, _, others = (cell.strip(" `") for cell in row.split("|")[1:4])
+        if role != "next":
+            for name in re.findall(r"`([\w()]+)`", "`" + re.split(";| beside ", others)[0].rstrip("`") + "`"):
+                assert {usual_role(name.replace("(s)", ending)) for ending in ("", "s")} == {role}, name
+                checked += 1
+    assert checked > 30

@@ -68,19 +68,17 @@ class Backlog:
         self._seal_bytes = min(self._chunk_bytes, self._chunk_rows * packer.schema.record.itemsize)
 
     def put(self, rows: bytes | memoryview) -> bool:
-        """Takes packed rows. Returns whether they make a whole parcel."""
-        size = self._open_bytes + len(rows)
-        is_whole = size >= self._seal_bytes
-        if self._has_blocks:
-            assert self._packer is not None
-            whole_size = size + self._packer.block_bytes
-            # A step that is too large to send must not take its parcel's other rows with it.
-            if whole_size > self._max_body * 0.95:
-                raise InvalidRequest(f"a step of {format_size(whole_size)} is too large for the server's --max-body")
-            is_whole = is_whole or whole_size >= self._chunk_bytes
+        """Takes packed rows. Returns whether they are a parcel's first, or its last."""
+        before = self._open_bytes
+        size = before + len(rows)
+        is_full = self._has_blocks and self._fills_with_blocks(size)
         self._open_bytes, self.ended = size, None
         self.open.append(rows)
-        return is_whole
+        return not before or size >= self._seal_bytes or is_full
+
+    @property
+    def is_full(self) -> bool:
+        return self._open_bytes >= self._seal_bytes or (self._has_blocks and self._fills_with_blocks(self._open_bytes))
 
     def end_streams(self, keys: Array) -> None:
         """These stop after the rows so far. The next rows say so themselves, if any come before this is sealed."""
@@ -111,6 +109,14 @@ class Backlog:
     def parcels(self) -> list[Parcel]:
         """All rows, sealed or not. Changes nothing."""
         return [*self.sealed, self._open_parcel()] if self.has_unsealed else list(self.sealed)
+
+    def _fills_with_blocks(self, row_bytes: int) -> bool:
+        """A step that is too large to send is refused here, or it would take its parcel's other rows with it."""
+        assert self._packer is not None
+        size = row_bytes + self._packer.block_bytes
+        if size > self._max_body * 0.95:
+            raise InvalidRequest(f"a step of {format_size(size)} is too large for the server's --max-body")
+        return size >= self._chunk_bytes
 
     def _open_rows(self) -> Array:
         assert self._packer is not None

@@ -50,15 +50,14 @@ class Outbox:
         self._refusal: ReplayError | None = None
         self._is_served = False
         self.due = 0.0  # When `nudge` next has work.
-        self.blocked = False  # Whether `make_room` must come before the next `put`.
+        self.blocked = False  # Whether `make_room` must come before the next rows.
 
-    def put(self, rows: bytes | memoryview) -> None:
-        """Takes packed rows. Call with `filling` held."""
-        backlog = self.backlog
-        if not backlog.open:
-            backlog.opened_at = time.monotonic()
-            self._keep_serving()
-        if backlog.put(rows):
+    def attend(self) -> None:
+        """Call when `backlog.put` says so, with `filling` held."""
+        if len(self.backlog.open) == 1:
+            self.backlog.opened_at = time.monotonic()
+        self._keep_serving()
+        if self.backlog.is_full:
             self._seal()
 
     def end_streams(self, keys: Array) -> None:

@@ -56,6 +56,7 @@ class Writer:
 
     def _start_afresh(self) -> None:
         self._outbox = Outbox(self._transport, self._calls, self._num_envs)
+        self._backlog = self._outbox.backlog
         self._packer: Packer | None = None
         self._known_schema: Schema | None = None
         self._float_flags: list[tuple[Any, int]] = []  # For each value, a function that unpacks it, and its offset.
@@ -85,7 +86,9 @@ class Writer:
                     self._put(packer, step, priority, skip)
                     self._packer = packer  # Only now, so that a first step that is refused does not fix the schema.
                 except BaseException:
-                    outbox.backlog.drop_unused_blocks()
+                    self._backlog.drop_unused_blocks()
+                    if self._backlog.open:  # A Ctrl-C may have come right after the rows were put.
+                        outbox.attend()
                     raise
                 finally:
                     self._is_adding = False
@@ -138,12 +141,18 @@ class Writer:
             if not (isinstance(priority, float) and 0 <= priority <= MAX_PRIORITY):
                 priority = checked_priorities(priority, 1)[0]
         row = packer.pack_step(step, _pack_prefix(priority, self._next_key))
+        if self._float_flags:
+            self._refuse_nan(packer.schema, row)
+        if self._backlog.put(row):
+            self._outbox.attend()
+        self._next_key = self._key
+
+    def _refuse_nan(self, schema: Schema, row: bytes) -> None:
+        """NumPy would take longer than the rest of the step, so it only words the error."""
         for unpack, offset in self._float_flags:
             (flag,) = unpack(row, offset)
             if flag != flag:
-                self._flags.refuse_nan(Chunk(packer.schema, np.frombuffer(row, np.uint8)[None]).column)
-        self._outbox.put(row)
-        self._next_key = self._key
+                self._flags.refuse_nan(Chunk(schema, np.frombuffer(row, np.uint8)[None]).column)
 
     def _end_streams(self, *, everything: bool = False) -> None:
         """A window that waits for more steps is padded at a cut. This tells of one that no row may ever follow."""
@@ -167,7 +176,7 @@ class Writer:
                 f"a step of {format_size(size)} is too large for the server's --max-body of {format_size(max_body)}"
             )
         packer = Packer(schema, self._calls.max_block_bytes)
-        self._outbox.backlog.use(packer)
+        self._backlog.use(packer)
         return packer
 
     def _adopt_flags(self, flags: Flags, schema: Schema) -> None:
@@ -223,8 +232,8 @@ class VectorWriter(Writer):
             self._flags.refuse_nan(lambda name: chunk.column(name)[heeded])
         ends = self._ends(chunk.column) if self._before_fillers else None
         rows = self._lanes.select(chunk.rows, skipped, ends)
-        if len(rows):
-            self._outbox.put(rows.reshape(-1).data)
+        if len(rows) and self._backlog.put(rows.reshape(-1).data):
+            self._outbox.attend()
         if skipped is not None:
             self._end_streams()
 

@@ -16,6 +16,7 @@ from .sheet import SheetBuilder
 
 _SLICE_BYTES = 2**22
 _SHORT_VECTOR = 128
+_ARRAY = np.ndarray  # Looking it up in NumPy for every field costs a twentieth of a step.
 
 
 class Packer:
@@ -44,10 +45,11 @@ class Packer:
 
     def pack_step(self, step: Any, prefix: bytes) -> bytes:
         """The same bytes as `pack_rows` gives for one row, at a fraction of the cost of a NumPy call per field."""
+        value: Any
         parts = [prefix]
         for value, (dtype, shape, packers, column) in zip(self.schema.values(step), self._plan):  # noqa: B905
             kind = type(value)
-            if kind is np.ndarray and value.shape == shape and value.dtype == dtype:
+            if kind is _ARRAY and value.shape == shape and value.dtype == dtype:
                 parts.append(value.tobytes())
                 continue
             if kind in packers:
@@ -154,9 +156,7 @@ def count_rows(value: Any, name: str) -> int:
     if isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim):
         return len(value)
     if isinstance(value, str | bytes) or not as_array(value, f"field '{name}'").shape:
-        raise InvalidRequest(
-            f"field '{name}' has no leading axis of rows; a plain writer takes single steps"
-        )
+        raise InvalidRequest(f"field '{name}' has no leading axis of rows; a plain writer takes single steps")
     return len(value)
 
 

@@ -4,6 +4,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
 from pydantic import BaseModel
 
 from replaybank.protocol.arrays import Array, checked_ids, checked_positions, checked_priorities
@@ -256,6 +257,8 @@ def _describe(context: Context, hosted: Hosted) -> Reply:
 
 
 def _checked_ids(ids: Any) -> Array:
+    if type(ids) is np.ndarray and ids.dtype == np.int64 and ids.ndim == 1:  # As our client sends them.
+        return ids
     return checked_ids(plain_array(ids, "ids")).ravel()
 
 

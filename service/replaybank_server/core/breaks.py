@@ -3,7 +3,8 @@
 They are found before an append is logged and marked in the rows' stream keys, so recovery does not look again.
 """
 
-from typing import TYPE_CHECKING, NamedTuple
+import math
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -14,6 +15,9 @@ from replaybank.protocol.roles import Roles
 from replaybank.protocol.schema import Column
 from replaybank.protocol.stream_keys import CUT, RESET
 from replaybank.protocol.usual_names import present_twin, spelled, usual_role
+
+from .grouping import group_by_stream
+from .kernels import kernel, reads, same_bytes, writes
 
 if TYPE_CHECKING:
     from .store import Store
@@ -57,28 +61,31 @@ def mark_breaks(store: "Store", chunk: Chunk) -> Marked:
     """`chunk`, or a copy in which the rows that do not follow from the one before cut their streams."""
     blueprint, chaining = store.blueprint, store.chaining
     flags, pairs = blueprint.flags, blueprint.observation_pairs
-    shows_starts = bool(flags.starts or blueprint.episode_ids)
-    if not (pairs or shows_starts or flags.agents > 1) or not chunk.streams.any():
+    shows_starts = bool(flags.starts or blueprint.episode_ids or flags.agents > 1)
+    if not (pairs or shows_starts) or not np.count_nonzero(chunk.streams):
         return Marked(chunk, 0, chaining)
     rows = _Neighbours(store, chunk)
     ended = any_set(flags.ends, rows.before) if flags.ends else np.zeros((len(chunk), 1), bool)
-    follows = rows.has_before & ~ended.all(axis=1)
-    resets = _starts_episode(store, rows) & follows
-    cuts = _agent_restarts(store, rows, ended) & follows & ~resets
+    compared = rows.has_before & ~ended.any(axis=1)
     marks = np.zeros(len(chunk), np.int64)
-    if not blueprint.runs_across_episodes:  # There the window's own rows show these two to the learner.
-        marks |= resets * RESET | cuts * CUT
+    if shows_starts:
+        follows = rows.has_before & ~ended.all(axis=1)
+        resets = follows & _starts_episode(store, rows)
+        compared &= ~resets
+        if not blueprint.runs_across_episodes:  # There the window's own rows show these two to the learner.
+            marks[follows & _agent_restarts(store, rows, ended)] = CUT
+            marks[resets] = RESET
     if pairs:
-        compared = follows & ~resets & ~ended.any(axis=1)
-        broken = compared & _differs(rows, pairs)
+        broken = compared & rows.differ(pairs)
         count = int(np.count_nonzero(broken))
         chaining = Chaining(chaining.kept + int(np.count_nonzero(compared)) - count, chaining.broken + count)
-        if chaining.kept * _CHANCE >= chaining.kept + chaining.broken:
-            marks |= broken * CUT
-    if marks.any():
-        chunk = Chunk(chunk.schema, chunk.rows.copy(), chunk.sheets)
-        chunk.streams[:] |= marks
-    return Marked(chunk, int(np.count_nonzero(marks & CUT)), chaining)
+        if count and chaining.kept * _CHANCE >= chaining.kept + chaining.broken:
+            marks[broken] = CUT
+    if not np.count_nonzero(marks):
+        return Marked(chunk, 0, chaining)
+    marked = Chunk(chunk.schema, chunk.rows.copy(), chunk.sheets)
+    marked.streams[:] |= marks
+    return Marked(marked, int(np.count_nonzero(marks == CUT)), chaining)
 
 
 class _Neighbours:
@@ -91,7 +98,9 @@ class _Neighbours:
         self._store = store
         self._chunk = chunk
         keys = chunk.streams
-        self._rows_before, self._first_rows, self._slots = store.streams.predecessors(keys, store.head)
+        names, _, self._before = group_by_stream(keys)
+        self._first_rows = np.flatnonzero(self._before < 0)
+        self._slots = store.streams.newest_slots(names, store.head)
         self.has_before = (keys != 0) & (keys & (CUT | RESET) == 0)
         self.has_before[self._first_rows] &= self._slots >= 0
 
@@ -103,10 +112,24 @@ class _Neighbours:
         return np.concatenate([np.zeros(1, np.uint64), digests])[values]
 
     def before(self, name: str) -> Array:
-        values, stored = self.now(name)[self._rows_before], self._store.column(name, self._slots)
-        group = self._group_of(name)
-        values[self._first_rows] = stored if group is None else self._store.pools[group].digests(stored)
+        values = self.now(name)[self._before]
+        values[self._first_rows] = self._stored(name)
         return values
+
+    def differ(self, pairs: list[tuple[Column, Column]]) -> Array:
+        """Whether any first field of a pair is not what the second was in the row before."""
+        differs = np.zeros(len(self._chunk), bool)
+        for column, later in pairs:
+            values = self.now(column.name), self.now(later.name), self._stored(later.name)
+            dtype = _common_dtype(values[0].dtype, values[1].dtype)
+            found, promised, stored = (_bytes_of(array, dtype) for array in values)
+            _compare(found, promised, stored, self._before, differs)
+        return differs
+
+    def _stored(self, name: str) -> Array:
+        """For each stream, its newest stored row's."""
+        values, group = self._store.column(name, self._slots), self._group_of(name)
+        return values if group is None else self._store.pools[group].digests(values)
 
     def _group_of(self, name: str) -> int | None:
         schema = self._chunk.schema
@@ -114,11 +137,11 @@ class _Neighbours:
 
 
 def _starts_episode(store: "Store", rows: _Neighbours) -> Array:
-    starts = np.zeros_like(rows.has_before)
-    if flags := store.blueprint.flags.starts:
-        starts |= any_set(flags, rows.now).all(axis=1)
-    for name in store.blueprint.episode_ids:
-        starts |= _any_in_row(rows.now(name) != rows.before(name))
+    blueprint = store.blueprint
+    ids = [blueprint.schema.columns[name] for name in blueprint.episode_ids]
+    starts = rows.differ(list(zip(ids, ids, strict=True)))
+    if blueprint.flags.starts:
+        starts |= any_set(blueprint.flags.starts, rows.now).all(axis=1)
     return starts
 
 
@@ -132,25 +155,30 @@ def _agent_restarts(store: "Store", rows: _Neighbours, ended_before: Array) -> A
     return restarts
 
 
-def _differs(rows: _Neighbours, pairs: list[tuple[Column, Column]]) -> Array:
-    differs = np.zeros_like(rows.has_before)
-    for column, later in pairs:
-        found, promised = rows.now(column.name), rows.before(later.name)
-        if found.dtype.kind == promised.dtype.kind == "f" and found.dtype != promised.dtype:
-            narrower = min(found.dtype, promised.dtype, key=lambda dtype: dtype.itemsize)
-            with np.errstate(over="ignore"):
-                found, promised = found.astype(narrower), promised.astype(narrower)
-        unequal = found != promised
-        if unequal.any():
-            suspects = np.flatnonzero(_any_in_row(unequal))
-            found, promised = found[suspects], promised[suspects]
-            both_nan = (found != found) & (promised != promised)
-            differs[suspects] |= _any_in_row(unequal[suspects] & ~both_nan)
-    return differs
+def _common_dtype(one: np.dtype[Any], other: np.dtype[Any]) -> np.dtype[Any]:
+    """Of two floats the narrower, to which the same value may have been rounded."""
+    if one.kind == other.kind == "f":
+        return one if one.itemsize <= other.itemsize else other
+    return np.promote_types(one, other)
 
 
-def _any_in_row(mask: Array) -> Array:
-    return np.asarray(mask.any(axis=tuple(range(1, mask.ndim))))
+def _bytes_of(values: Array, dtype: np.dtype[Any]) -> Array:
+    """Each row's, which lie together. As bytes, NaN equals NaN."""
+    if values.dtype != dtype:
+        with np.errstate(over="ignore"):
+            values = values.astype(dtype, order="C")
+    rows = values.reshape(len(values), math.prod(values.shape[1:]))
+    if rows.shape[1] > 1 and rows.strides[1] != dtype.itemsize:
+        rows = np.ascontiguousarray(rows)
+    return rows.view(np.uint8)
+
+
+@kernel(reads("u1", 2, "A"), reads("u1", 2, "A"), reads("u1", 2, "A"), reads("i8"), writes("?"))
+def _compare(found: Array, promised: Array, stored: Array, before: Array, differs: Array) -> None:
+    for row in range(len(before)):
+        earlier, index = (promised, before[row]) if before[row] >= 0 else (stored, -1 - before[row])
+        if not same_bytes(found, row * found.strides[0], earlier, index * earlier.strides[0], found.shape[1]):
+            differs[row] = True
 
 
 def _below(name: str) -> str:
@@ -160,4 +188,4 @@ def _below(name: str) -> str:
 def _comparable(column: Column, later: Column) -> bool:
     if column.pooled or later.pooled:
         return column.field == later.field
-    return column.shape == later.shape
+    return column.shape == later.shape and column.size > 0

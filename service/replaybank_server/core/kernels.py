@@ -1,4 +1,4 @@
-"""Compiling and caching numba kernels, and the two machine operations that they need."""
+"""Compiling and caching numba kernels, and the machine operations that they need."""
 
 import functools
 import threading
@@ -80,6 +80,19 @@ def copy_bytes(typing: Any, target: Any, target_at: Any, source: Any, source_at:
         cgutils.raw_memcpy(builder, to, _byte_at(context, builder, source, values[2], values[3]), values[4], 1)
 
     return types.void(target, i8, source, i8, i8), generate
+
+
+@intrinsic
+def same_bytes(typing: Any, one: Any, one_at: Any, other: Any, other_at: Any, size: Any) -> Any:
+    """memcmp between arrays at byte offsets, unchecked."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        shape = ir.FunctionType(ir.IntType(32), [cgutils.voidptr_t, cgutils.voidptr_t, ir.IntType(64)])
+        memcmp = cgutils.get_or_insert_function(builder.module, shape, "memcmp")
+        starts = [_byte_at(context, builder, one, *values[:2]), _byte_at(context, builder, other, *values[2:4])]
+        return builder.icmp_signed("==", builder.call(memcmp, [*starts, values[4]]), ir.IntType(32)(0))
+
+    return flag(one, i8, other, i8, i8), generate
 
 
 @intrinsic

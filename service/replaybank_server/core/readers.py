@@ -6,7 +6,7 @@ from typing import NamedTuple
 from replaybank.protocol.errors import Conflict
 from replaybank.protocol.limits import MAX_READERS
 
-_MOST_IN_FLIGHT = 1024
+_MOST_IN_FLIGHT = 256
 
 
 class Turn(NamedTuple):
@@ -29,14 +29,17 @@ class Readers:
             raise Conflict("this reader was closed: take a new number")
 
     def note_sent(self, turn: Turn, rows: int) -> None:
-        received = turn.sequence - 1 - min(turn.ahead, _MOST_IN_FLIGHT)
-        earlier = self._sent.pop(turn.reader, {})
-        self._sent[turn.reader] = sent = {number: count for number, count in earlier.items() if number > received}
-        sent[turn.sequence] = rows
+        reader, sequence, ahead = turn
+        sent = self._sent.get(reader)
+        if sent is None:
+            sent = self._sent[reader] = {}
+            if len(self._sent) > MAX_READERS:
+                self._sent.popitem(last=False)
+        self._sent.move_to_end(reader)
+        sent[sequence] = rows
+        sent.pop(sequence - ahead - 1, None)  # That one has arrived.
         if len(sent) > _MOST_IN_FLIGHT:
             del sent[min(sent)]
-        if len(self._sent) > MAX_READERS:
-            self._sent.popitem(last=False)
 
     def take_back(self, turn: Turn) -> int:
         """The rows of an earlier answer to this same request, which must have been lost."""

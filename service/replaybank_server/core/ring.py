@@ -31,7 +31,7 @@ class Ring:
     def numbers(self, slots: Array, head: int, base: int) -> Array:
         """The numbers of the live rows in `slots`, plus `base`."""
         numbers = np.empty(slots.shape, np.int64)
-        _number(slots.reshape(-1), head % self.slots, self.slots, base + head, numbers.reshape(-1))
+        _number(slots.ravel(), head % self.slots, self.slots, base + head, numbers.ravel())
         return numbers
 
     def gather(self, slots: Array, spans: Array, out: Array) -> None:

@@ -68,7 +68,7 @@ class Priorities:
         targets = np.empty(count)
         _stratify(rng.random(2 * count), total, targets)
         slots = self.tree.find(targets)
-        return Draw(slots, self.tree.masses.take(slots) / total, self.tree.least / total)
+        return Draw(slots, targets, self.tree.least / total)
 
 
 @kernel(writes("?"), reads("i8"), flag)

@@ -9,6 +9,7 @@ from replaybank.protocol.errors import OutOfSpace
 from replaybank.protocol.limits import MAX_STREAMS
 from replaybank.protocol.stream_keys import CUT, FLAG_BITS, RESET
 
+from .grouping import Grouping, group_by_stream
 from .kernels import flag, helper, i8, kernel, prefetch, reads, writes
 from .memory import reserve
 from .settings import Sequences
@@ -85,7 +86,7 @@ class Streams:
         """Adds the rows numbered from `first`. Those below `head` were evicted on arrival and only count."""
         if np.count_nonzero(keys) < len(keys):
             self.unlinked_end = first + int(np.flatnonzero(keys == 0)[-1]) + 1
-        lanes, streams = self._lanes_for(keys >> FLAG_BITS, head)
+        lanes, streams = self._lanes_for(group_by_stream(keys), head)
         most = min(len(keys) + streams * self._rule[0], self._slots) if self._rule[0] else 0
         windows = np.empty((2, most), np.int64)
         completed, self.episode_count = _link(
@@ -94,23 +95,11 @@ class Streams:
         )  # fmt: skip
         return Windows(windows[0, :completed], windows[1, :completed])
 
-    def predecessors(self, keys: Array, head: int) -> tuple[Array, Array, Array]:
-        """For rows that are yet to be linked, the position in `keys` of the one before each in its stream.
-
-        That holds for all but each stream's first. So there follow those rows' positions, and the slots of the
-        stored rows before them, or -1.
-        """
-        names = keys >> FLAG_BITS
-        if np.count_nonzero(names != names[0]):
-            order = np.argsort(names, kind="stable")
-            before = np.empty_like(order)
-            before[order] = np.roll(order, 1)
-            firsts = order[np.flatnonzero(np.diff(names[order], prepend=names[order[0]] - 1))]
-        else:
-            before, firsts = np.arange(-1, len(keys) - 1), np.zeros(1, np.int64)
-        lanes = np.array([self._lane_of.get(name, -1) for name in names[firsts].tolist()])
+    def newest_slots(self, names: list[int], head: int) -> Array:
+        """Of the streams with these names, and -1 for one that has no row."""
+        lanes = np.array([self._lane_of.get(name, -1) for name in names])
         lasts = np.where(lanes >= 0, self._lanes["last"][lanes], -1) if self._lane_of else lanes
-        return before, firsts, np.where(lasts >= head, lasts % self._slots, -1)
+        return np.where(lasts >= head, lasts % self._slots, -1)
 
     def lanes_of(self, keys: Array) -> Array:
         known = [self._lane_of.get(name) for name in (keys >> FLAG_BITS).tolist()]
@@ -181,19 +170,15 @@ class Streams:
         self._lane_of = dict(zip(state["keys"].tolist(), range(len(self._lanes)), strict=True))
         self.episode_count, self.unlinked_end = state["episode_count"], state["unlinked_end"]
 
-    def _lanes_for(self, names: Array, head: int) -> tuple[Array, int]:
-        if not np.count_nonzero(names != names[0]):
-            distinct, which = names[:1], np.zeros(len(names), np.int64)
-        else:
-            distinct, which = np.unique(names, return_inverse=True)
-        keys = distinct.tolist()
+    def _lanes_for(self, grouping: Grouping, head: int) -> tuple[Array, int]:
+        keys = grouping.names
         if new := [key for key in keys if key not in self._lane_of]:
             if len(self._lane_of) + len(new) > len(self._lanes):
                 self._make_room(len(new), set(keys), head)
             first = len(self._lane_of)
             self._lanes["last"][first : first + len(new)] = -1
             self._lane_of.update(zip(new, range(first, first + len(new)), strict=True))
-        return np.array([self._lane_of[key] for key in keys])[which], len(keys)
+        return np.array([self._lane_of[key] for key in keys])[grouping.stream_of], len(keys)
 
     def _make_room(self, count: int, needed: set[int], head: int) -> None:
         """Grows the table. Once it is large, streams without rows are forgotten first."""

@@ -42,7 +42,10 @@ class SumTree:
         _propagate(self._sums, self._least, self._starts, slots.copy())
 
     def find(self, targets: Array) -> Array:
-        """The slot that covers each of `targets`, which are used up. Never one without mass, if `total` is above 0."""
+        """The slot that covers each of `targets`. Never one without mass, if `total` is above 0.
+
+        Each target is overwritten with its slot's share of the total.
+        """
         slots = np.zeros(len(targets), np.int64)
         _descend(self._sums, self._starts, targets, slots)
         return slots
@@ -90,3 +93,5 @@ def _descend(sums: Array, starts: Array, targets: Array, nodes: Array) -> None:
                     passed -= 1
             nodes[i], targets[i] = first + passed, target - skipped
             prefetch(sums, (next_start + (first + passed) * _FAN) * 8)
+    for i in range(len(nodes)):
+        targets[i] = sums[nodes[i]] / sums[-1]

@@ -25,7 +25,8 @@ class UpdateOrder:
             self._latest.popitem(last=False)
         if number in latest:
             return slice(0)
-        later = [known for other, known in latest.items() if other > number]
+        is_late = bool(latest) and max(latest) > number
+        later = [known for other, known in latest.items() if other > number] if is_late else []
         latest[number] = ids[:_LONGEST].copy()
         if len(latest) > _REMEMBERED:
             del latest[min(latest)]
