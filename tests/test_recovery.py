@@ -17,6 +17,7 @@ from replaybank_server.core.buffer import Wanted
 from replaybank_server.core.readers import Turn
 from replaybank_server.core.settings import Settings
 from replaybank_server.persistence.salvage import salvage
+from stored import episodes
 from stored.sample import check
 
 SEEDS = int(os.environ.get("RECOVERY_SEEDS", 6))
@@ -165,6 +166,10 @@ def test_the_committed_sample_of_each_format_opens(tmp_path):
     assert samples
     for sample in samples:
         check(shutil.copytree(sample, tmp_path / sample.name))
+
+
+def test_rows_that_the_first_release_linked_stop_at_today_s_flags(tmp_path):
+    episodes.check(shutil.copytree(Path(__file__).parent / "stored" / "episodes-1", tmp_path / "data"))
 
 
 def flip_and_salvage(directory, path, offset):
