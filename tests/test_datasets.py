@@ -13,6 +13,7 @@ import pytest
 
 import replaybank as rb
 from checks import film, numbered, probabilities, stored
+from replaybank.calls import names
 from replaybank.datasets import exporting, source
 from replaybank.datasets.loading import Loader
 from replaybank.protocol.limits import MAX_STREAMS
@@ -362,3 +363,33 @@ def test_a_rename_is_safe_to_repeat_and_replaces_only_when_asked(client, http):
     for _ in range(2):
         assert http.post("/v1/buffers/a/rename", json={"to": "b", "replace": True, "nonce": "x"}).is_success
     assert {name: info["size"] for name, info in client.buffers().items()} == {"b": 1}
+
+
+def test_an_export_with_nan_in_a_flag_still_imports_whole(client, path):
+    buffer = client.create("a", capacity=9, roles={"terminated": None})
+    buffer.append({"terminated": [0, np.nan]})
+    buffer.export(path)
+    np.testing.assert_equal(stored(client.import_dataset("b", path, roles=None), "terminated"), [0, np.nan])
+
+
+@pytest.mark.parametrize("interruption", [KeyboardInterrupt, SystemExit])
+def test_an_import_that_is_interrupted_between_two_shards_replaces_on_both(serve, path, monkeypatch, interruption):
+    client = rb.connect([serve().url for _ in range(2)])
+    old = client.create("a", capacity=99)
+    old.append(numbered(30))
+    old.export(path)
+    old.clear()
+    rename = names.rename
+
+    def on_the_first_shard_only(shards, *arguments, **options):
+        if not interrupted:
+            interrupted.append(True)
+            yield from rename(1, *arguments, **options)
+            raise interruption
+        yield from rename(shards, *arguments, **options)
+
+    interrupted = []
+    monkeypatch.setattr(names, "rename", on_the_first_shard_only)
+    with pytest.raises(interruption):
+        client.import_dataset("a", path, if_exists="replace")
+    assert {name: info["size"] for name, info in client.buffers().items()} == {"a": 30}

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import itertools
 import multiprocessing
 import signal
@@ -114,19 +115,32 @@ def test_an_error_after_asking_for_the_next_repeats_nothing(queue):
     assert (queue.info()["unacknowledged"], len(queue)) == (0, 0)
 
 
-def test_a_close_in_a_signal_handler_gives_the_batch_back(queue):
+def forgets_its_arguments(batches):
+    def handler(number, frame):
+        del number, frame
+        batches.close()
+
+    return handler
+
+
+def is_no_plain_function(batches):
+    return functools.partial(lambda target, *_: target.close(), batches)
+
+
+@pytest.mark.parametrize("handler_for", [forgets_its_arguments, is_no_plain_function])
+def test_a_close_in_a_signal_handler_gives_the_batch_back(queue, handler_for):
     batches = queue.batches(2)
     next(batches)
-    previous = signal.signal(signal.SIGTERM, lambda *_: batches.close())
+    previous = signal.signal(signal.SIGTERM, handler_for(batches))
     signal.raise_signal(signal.SIGTERM)
     signal.signal(signal.SIGTERM, previous)
     assert drain(queue) == list(range(6))
 
 
-def test_a_program_that_crashes_gives_the_batch_back(client, queue):
-    code = (
-        "import sys, replaybank as rb; batches = rb.connect(sys.argv[1]).buffer('q').batches(2); next(batches); 1 / 0"
-    )
+@pytest.mark.parametrize("tidying", ["pass", "atexit.register(batches.close)"])
+def test_a_program_that_crashes_gives_the_batch_back(client, queue, tidying):
+    code = "import atexit, sys, replaybank as rb; batches = rb.connect(sys.argv[1]).buffer('q').batches(2); "
+    code += f"next(batches); {tidying}; 1 / 0"
     assert "ZeroDivisionError" in run_python(code, client.url).stderr
     assert drain(queue) == list(range(6))
 

@@ -124,3 +124,12 @@ def test_so_does_an_asyncio_actor_and_a_wish_for_a_far_version_changes_nothing(s
             assert await actor.fetch("policy", newer_than=1) == (2, "new")
 
     asyncio.run(main())
+
+
+def test_two_trees_that_raced_to_one_version_on_shards_are_not_taken_for_a_loss(serve):
+    urls = [serve().url for _ in range(2)]
+    for url in urls:
+        rb.connect(url).publish("policy", url)
+    actor = rb.connect(urls)
+    assert {actor.fetch("policy")[0] for _ in range(20)} == {1}
+    assert actor.fetch("policy", newer_than=1) is None

@@ -223,3 +223,11 @@ def test_a_cancelled_sample_is_not_charged(roomy, proxy):
 
     asyncio.run(main())
     assert (buffer.info()["counters"]["sampled"], buffer.info()["balance"]) == (8, 0)
+
+
+def test_a_min_size_that_resume_raises_is_free_too(client):
+    settings = {"capacity": 1000, "samples_per_insert": 8, "if_exists": "resume"}
+    client.create("a", min_size=10, **settings).append(numbered(20))
+    buffer = client.create("a", min_size=500, **settings)
+    buffer.append(numbered(490))
+    assert buffer.info()["balance"] == 8 * 10

@@ -6,6 +6,7 @@ import pytest
 
 import replaybank as rb
 from checks import numbered, stored
+from replaybank.calls.rows import BufferCalls
 
 
 def test_a_dropped_reply_stores_nothing_twice(client, proxy):
@@ -71,3 +72,18 @@ def test_a_repeated_clear_spares_the_rows_that_came_since(circular, proxy):
     proxy.on_reply = append_and_drop
     distant.clear()
     assert stored(buffer) == [3]
+
+
+def test_samples_that_time_out_use_up_no_writers(circular, monkeypatch):
+    buffer, writers, append_call = circular(min_size=100), set(), BufferCalls.append_call
+
+    def spy(calls, chunk, writer, *more):
+        writers.add(writer)
+        return append_call(calls, chunk, writer, *more)
+
+    monkeypatch.setattr(BufferCalls, "append_call", spy)
+    for _ in range(20):
+        buffer.append({"n": [0]})
+        with pytest.raises(rb.Timeout):
+            buffer.sample(1, timeout=0)
+    assert len(writers) == 1

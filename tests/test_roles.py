@@ -56,7 +56,13 @@ def test_a_return_stops_at_a_flag_under_any_usual_name(circular, flags, roles, d
 
 
 @pytest.mark.parametrize(
-    "marks", [{"is_first": BUT_1}, {"episode_starts": BUT_1}, {"step_type": [0, 1, 0]}, {"episode_id": [7, 7, 8]}]
+    "marks",
+    [
+        {"is_first": BUT_1},
+        {"episode_starts": np.array(BUT_1, bool)},
+        {"step_type": [0, 1, 0]},
+        {"episode_id": [7, 7, 8]},
+    ],
 )
 @pytest.mark.parametrize("rows_at_once", [1, 3])
 def test_a_return_stops_before_a_step_that_starts_an_episode(circular, marks, rows_at_once):
@@ -73,6 +79,7 @@ def test_a_return_stops_before_a_step_that_starts_an_episode(circular, marks, ro
 def test_torchrl_s_layout(circular, roles):
     following = {"observation": [1, 2, 51], "reward": [1, 4, 100], "done": AT_1, "terminated": NEVER}
     rows = {"n": [0, 1, 2], "observation": [0, 1, 50], "done": NEVER, "terminated": NEVER, "next": following}
+    rows["reward"] = [0, 1, 4]
     found = first_transition(filled(circular, rows, roles=roles))
     assert [found[name] for name in ("next.reward", "next.observation", "next.done", "discounts")] == [3, 2, 1, 0.25]
 
@@ -100,7 +107,9 @@ def test_a_reward_under_another_name_is_a_float_and_is_summed(circular):
         ({"terminals": AT_1, "masks": BUT_1}, r"roles=\{'continues': 'masks'\}"),
         ({"terminated": NEVER, "mask": BUT_1}, r"roles=\{'continues': None\}"),
         ({"terminated": NEVER, "timeout": [0.0, 1.0, 0.0]}, r"roles=\{'truncated': 'timeout'\}"),
-        ({"terminated": NEVER, "truncations": {"a": AT_1, "b": NEVER}}, "'truncations.a' as one array"),
+        ({"terminated": NEVER, "truncations": {"a": AT_1, "b": NEVER}}, "'truncations.b' as one array"),
+        ({"terminated": NEVER, "done": [0, 0, 1], "next_done": AT_1}, "'done' or 'next_done'"),
+        ({"terminated": NEVER, "episode_start": [17] * 3}, r"roles=\{'first': None\}"),
         ({"terminal": AT_1, "termination": NEVER}, r"roles=\{'terminated': 'its name'\}"),
         ({"terminated": NEVER, "obs": [0, 1, 2], "obs2": [1, 2, 3]}, r"roles=\{'next'"),
     ],
@@ -117,6 +126,7 @@ def test_what_is_unclear_is_stored_and_refused_for_a_return(circular, fields, fi
     [
         ({"mask": BUT_1}, {"continues": None}),
         ({"done": AT_1}, {"done": None}),
+        ({"last": [3, 4, 5], "next_terminated": AT_1, "next_is_first": AT_1}, None),
         ({"mask": np.zeros((3, 5))}, None),
         ({"terminal": ["ls", "cd", "rm"]}, None),
         ({"obs": {"done": AT_1, "next_piece": AT_1}}, None),

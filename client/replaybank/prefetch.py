@@ -18,7 +18,7 @@ from .calls.sampling import Sampler
 from .calls.steps import ask_one
 from .driver import GOODBYE_SECONDS, Driver, Running
 from .forks import restart_in_children
-from .interruptions import in_signal_handler, is_held_by_this_thread
+from .interruptions import in_signal_or_exit_handler, is_held_by_this_thread
 from .origin import Origin
 from .protocol.arrays import Array
 from .protocol.errors import InvalidRequest, ReplayError, Timeout
@@ -242,9 +242,9 @@ class _Pipeline:
             logger.info("the last updates for buffer '%s' were not sent: %s", self._calls.name, error)
 
     def _was_learner_interrupted(self) -> bool:
-        """As when `close` stands in a `finally`, or in a handler for SIGTERM."""
+        """As when `close` stands in a `finally`, in a handler for SIGTERM or in `atexit`."""
         error = sys.exception()
-        return (error is not None and error is not self._handled_error) or in_signal_handler()
+        return (error is not None and error is not self._handled_error) or in_signal_or_exit_handler()
 
     def _stop(self, *, is_clean: bool, patience: float | None) -> None:
         self._closed = True  # Before the lock, which a thread that waits for a batch holds until it sees this.

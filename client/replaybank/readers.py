@@ -7,7 +7,7 @@ import logging
 import threading
 from contextlib import suppress
 
-from .calls.rows import BufferCalls, Sender, senders
+from .calls.rows import BufferCalls, Sender, Senders
 from .calls.sampling import Sampler
 from .calls.steps import Steps, ask_one
 from .driver import GOODBYE_SECONDS
@@ -17,6 +17,8 @@ from .retry import Call, Reply
 from .transport import Exchange, Transport
 
 logger = logging.getLogger("replaybank")
+
+_readers = Senders()
 
 
 def numbered(call: Call, reader: Sender, ahead: int = 0) -> Call:
@@ -48,7 +50,7 @@ class SingleSample:
     def __init__(self, transport: Transport, calls: BufferCalls) -> None:
         self._transport = transport
         self._calls = calls
-        self._reader = senders.take()
+        self._reader = _readers.take()
         self._kept = self._reader.sequence
 
     def steps(self, sampler: Sampler, call: Call) -> Steps[Reply]:
@@ -60,7 +62,7 @@ class SingleSample:
         return reply
 
     def finish(self) -> None:
-        senders.idle.append(self._reader)
+        _readers.idle.append(self._reader)
 
     def may_have_drawn(self, error: BaseException) -> bool:
         return isinstance(error, Unavailable) or not isinstance(error, ReplayError)

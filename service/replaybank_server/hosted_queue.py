@@ -61,7 +61,7 @@ class HostedQueue(Hosted):
 
     def _store(self, chunk: Chunk, writer: int, sequence: int) -> Reply:
         if self.buffer.is_clogged:
-            self._take(Wanted(0, min_version=self.buffer.starved_bound), None, 0)
+            self._drop_stale_rows()
         return super()._store(chunk, writer, sequence)
 
     def _acknowledge(self, reader: int, sequence: int, *, closing: bool) -> None:
@@ -70,9 +70,11 @@ class HostedQueue(Hosted):
             self.queue.acknowledge(reader, sequence, closing=closing)
             self.waiters.wake()
 
+    def _drop_stale_rows(self) -> None:
+        """By taking all the others for no reader, which leaves them at the front."""
+        self._take(Wanted(self.buffer.size + 1, min_version=self.buffer.starved_bound), None, 0)
+
     def _take(self, wanted: Wanted, reader: int | None, sequence: int) -> Reply:
-        if reader is None:  # All the rows that are new enough.
-            wanted = wanted._replace(batch_size=self.buffer.size + 1)
         plan = self.buffer.plan_take(wanted)
         taking = {"count": wanted.batch_size, "min_version": wanted.min_version, "reader": reader, "sequence": sequence}
         self.journal.write_message(Kind.TAKE, taking)

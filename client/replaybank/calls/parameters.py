@@ -46,17 +46,19 @@ class ParameterCalls:
     def fetch(self, name: str, newer_than: int | None) -> Steps[tuple[int, Any] | None]:
         path, seen, shard = _path(name), self._seen.get(name, Seen()), 0
         known = 0 if newer_than is None else checked_count(newer_than, "newer_than", -1)
-        if self._shards > 1:
+        call = Call("GET", path, {"newer_than": known})
+        if self._shards == 1:
+            reply = yield from ask_one(0, call)
+            was_lost = _was_lost(seen, [_seen_in(reply)])
+        else:
             by_shard = yield from self._latest(path)
             newest = max(latest.version for latest in by_shard.values())
             shard = secrets.choice([shard for shard, latest in by_shard.items() if latest.version == newest])
-            if newest < seen.version and len(by_shard) < self._shards:  # The shards that have ours may be down.
-                return None
-            if newest <= known and not _was_lost(seen, by_shard[shard]):
-                return None
-        call = Call("GET", path, {"newer_than": known})
-        reply = yield from ask_one(shard, call)
-        if _was_lost(seen, _seen_in(reply)):
+            # While a shard is down, it may be the one that has ours.
+            was_lost = len(by_shard) == self._shards and _was_lost(seen, list(by_shard.values()))
+            is_wanted = newest > known and newest >= seen.version
+            reply = (yield from ask_one(shard, call)) if is_wanted and not was_lost else {}
+        if was_lost:
             yield from ask_those_up(self._shards, Call("POST", f"{path}/renumber", {"version": seen.version + 1}))
             reply = yield from ask_one(shard, call)
         if "tree" not in reply:
@@ -77,9 +79,9 @@ def _seen_in(reply: Reply) -> Seen:
     return Seen(reply["version"], reply.get("nonce"))
 
 
-def _was_lost(seen: Seen, latest: Seen) -> bool:
-    """Whether the server has begun to count again, from below a version that we had."""
-    return 0 < latest.version <= seen.version and latest != seen
+def _was_lost(seen: Seen, latest: list[Seen]) -> bool:
+    """Whether the servers have begun to count again, from below a version that we had."""
+    return seen not in latest and 0 < max(each.version for each in latest) <= seen.version
 
 
 def _packed(node: Any, path: tuple[Any, ...]) -> Any:

@@ -43,7 +43,7 @@ class Sender:
         self.id, self.sequence = secrets.randbits(62) + 1, 0
 
 
-class _Senders:
+class Senders:
     """The ids with nothing in flight. One per process, so that new handles do not fill the server's table."""
 
     def __init__(self) -> None:
@@ -60,7 +60,7 @@ class _Senders:
         self.idle.clear()
 
 
-senders = _Senders()
+_senders = Senders()
 
 
 def buffer_path(name: str) -> str:
@@ -144,13 +144,14 @@ class BufferCalls:
             shard = (key >> FLAG_BITS) % self.shards
         return shard
 
-    def append_chunk(self, chunk: Chunk, shard: int, timeout: float | None, *, exact: bool = False) -> Steps[Array]:
-        sender = senders.take()
+    def append_chunk(self, chunk: Chunk, shard: int, timeout: float | None, **options: bool) -> Steps[Array]:
+        """`options` are the message's `exact` and `exported`."""
+        sender = _senders.take()
         sender.sequence += 1
         call = self.append_call(chunk, sender.id, sender.sequence, timeout)
-        call.message["exact"] = exact
+        call.message |= options
         reply = yield from ask_one(shard, call)
-        senders.idle.append(sender)  # Not after an error: the request could still be on its way.
+        _senders.idle.append(sender)  # Not after an error: the request could still be on its way.
         self.note_appended(reply)
         return np.arange(reply["first_id"], reply["first_id"] + reply["count"], dtype=np.int64)
 

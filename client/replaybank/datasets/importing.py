@@ -86,7 +86,7 @@ def _fill(driver: Driver, name: str, source: Source, placement: Placement, setti
         create(if_exists="resume", samples_per_insert=None, slack=None)
     if placement.rows:
         parts = with_progress(source.parts(), "importing", placement.rows)
-        Loader(driver, calls, source.max_priority).load(placement.assign(parts))
+        Loader(driver, calls, source).load(placement.assign(parts))
     if limited:
         create(if_exists="resume")
 
@@ -95,7 +95,7 @@ def _put_in_place(driver: Driver, draft: str, name: str, *, replace: bool) -> No
     rename = partial(names.rename, len(driver.transports), draft, name, replace=replace, nonce=secrets.token_hex(8))
     try:
         driver.run(rename())
-    except KeyboardInterrupt:
+    except BaseException:
         with suppress(ReplayError):  # Some shards may have done it already, and the others must follow.
             driver.run(rename(), GOODBYE_SECONDS)
         raise

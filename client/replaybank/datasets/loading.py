@@ -12,19 +12,22 @@ from ..protocol.arrays import Array
 from ..protocol.errors import Conflict, InvalidRequest, ReplayError
 from ..protocol.limits import format_size
 from ..protocol.packer import Packer
-from .source import Part
+from .source import Part, Source
 
 _ENVELOPE_BYTES = 1024
 
 
 class Loader:
-    def __init__(self, driver: Driver, calls: BufferCalls, max_priority: float | None) -> None:
+    def __init__(self, driver: Driver, calls: BufferCalls, source: Source) -> None:
         assert calls.schema is not None
         self._driver = driver
         self._calls = calls
+        self._is_export = source.shards > 0
         self._packer = Packer(calls.schema)
         self._chunk_bytes = calls.summary["max_body"] - len(calls.schema.encoded) - _ENVELOPE_BYTES
-        self._max_priorities = dict.fromkeys(range(calls.shards), max_priority or 0.0)  # By shard, until it is set.
+        self._max_priorities = dict.fromkeys(
+            range(calls.shards), source.max_priority or 0.0
+        )  # By shard, until it is set.
         self._streams: list[set[int]] = [set() for _ in range(calls.shards)]
 
     def load(self, placed: Iterable[tuple[Part, Array]]) -> None:
@@ -52,7 +55,7 @@ class Loader:
         chunk.streams[:] = part.streams
         if calls.pads_windows:
             self._streams[shard].update(np.unique(part.streams).tolist())
-        ids = self._driver.run(calls.append_chunk(chunk, shard, None))
+        ids = self._driver.run(calls.append_chunk(chunk, shard, None, exported=self._is_export))
         # Not with the append, where a sequence buffer gives a priority to the window that the step completes.
         if calls.kind == "prioritized" and part.priorities is not None and (given := ~np.isnan(part.priorities)).any():
             if largest := self._max_priorities.pop(shard, 0.0):  # New rows get the largest priority ever seen.

@@ -9,7 +9,15 @@ import numpy as np
 from .arrays import Array
 from .errors import InvalidRequest
 from .roles import Roles
-from .usual_names import FLAG_IF_BOOLEAN, MASKS, is_inside_subtree, usual_word
+from .usual_names import (
+    FLAG_IF_BOOLEAN,
+    FLAG_ONLY_IF_BOOLEAN,
+    MASKS,
+    is_inside_subtree,
+    present_twin,
+    spelled,
+    usual_word,
+)
 
 _ROLES = ("terminated", "truncated", "done", "continues", "first")
 
@@ -60,10 +68,11 @@ class Flags:
         self._roles = roles
         self.agents = 1
         self._of: dict[str, list[Flag]] = {role: [] for role in _ROLES}
-        self._unclear: dict[str, str] = {}  # For a role, a field that may or may not play it.
+        self._doubts: dict[str, str] = {}  # For a role that is unclear, why, and what to do.
         for role in _ROLES:
             for name in roles.fields(role):
                 self._consider(role, name)
+            self._doubt_twins(role)
         of = self._of
         self.stops = of["terminated"] + of["truncated"] + of["done"] + of["continues"]
         # Beside a proper flag, a discount of 0 may be a lost life or a reached goal, after which the episode goes on.
@@ -87,9 +96,9 @@ class Flags:
 
     def require_clear(self, purpose: str, *, but_for: str | None = None) -> None:
         """Refuses a field that may be a flag, unless it would have the role `but_for`."""
-        for role in self._unclear:
+        for role, doubt in self._doubts.items():
             if role != but_for:
-                raise self._doubt(role, purpose)
+                raise InvalidRequest(f"{purpose} {doubt}")
 
     def before_fillers(self, purpose: str) -> list[Flag]:
         """The flags after which a next-step autoreset makes a filler row."""
@@ -110,8 +119,8 @@ class Flags:
             return Terminal(Flag("terminated"), [])
         # Beside `masks`, `terminals` may be where a trajectory was cut off.
         for role in ("terminated", "continues"):
-            if role in self._unclear:
-                raise self._doubt(role, purpose)
+            if role in self._doubts:
+                raise InvalidRequest(f"{purpose} {self._doubts[role]}")
         for role in ("terminated", "continues"):
             if len(of[role]) == 1:
                 return Terminal(of[role][0], [])
@@ -133,39 +142,41 @@ class Flags:
         roles, word = self._roles, usual_word(name)
         column, is_given = roles.schema.columns[name], role in roles.given
         size = 0 if column.pooled else math.prod(column.shape)
-        fits = size == 1 or (size > 1 and self.agents in (1, size))
         is_one_array = name == roles.given[role] if is_given else not is_inside_subtree(name)
-        if not is_given and (word in MASKS or word in FLAG_IF_BOOLEAN):
+        if not is_given and word in MASKS | FLAG_IF_BOOLEAN | FLAG_ONLY_IF_BOOLEAN:
             if size not in (1, self.agents) or not is_one_array or self._is_given_as_next(name):
                 return
             if not self._is_surely_a_flag(word, column.dtype):
-                self._unclear.setdefault(role, name)
+                if word not in FLAG_ONLY_IF_BOOLEAN:
+                    self._doubts[role] = (
+                        f"cannot tell whether '{name}' is an episode flag. If it is, create the buffer with "
+                        f"roles={{'{role}': '{name}'}}, and if not with roles={{'{role}': None}}"
+                    )
                 return
-        if fits and is_one_array:
+        if is_one_array and (size == 1 or (size > 1 and self.agents in (1, size))):
             self.agents = max(self.agents, size)
             self._of[role].append(Flag(name, is_set_at_zero=role == "continues" or word == "step_type"))
         elif is_given or not column.field.text:
-            self._unclear.setdefault(role, name)
+            self._doubts[role] = (
+                f"needs '{name}' as one array that holds one flag, or one for each agent: stack the agents' "
+                f"values along an axis, or if it is no flag create the buffer with roles={{'{role}': None}}"
+            )
+
+    def _doubt_twins(self, role: str) -> None:
+        """In CleanRL `next_done` is the step's outcome, and `done` the step before's. Elsewhere it is the reverse."""
+        names = {spelled(flag.name): flag.name for flag in self._of[role]}
+        for later in names.values():
+            if name := names.get(present_twin(later) or ""):
+                self._doubts[role] = (
+                    f"cannot tell whether '{name}' or '{later}' says how a step ended: create the buffer with "
+                    f"roles={{'{role}': 'its name'}}"
+                )
 
     def _is_given_as_next(self, name: str) -> bool:
         return "next" in self._roles.given and name in self._roles.fields("next")
 
     def _is_surely_a_flag(self, word: str, dtype: np.dtype[np.generic]) -> bool:
         if word in MASKS:  # Only the pair of names that jaxrl and its descendants use.
-            return word == "masks" and any(usual_word(flag.name).startswith("dones") for flag in self._all())
+            others = [flag.name for flags in self._of.values() for flag in flags]
+            return word == "masks" and any(usual_word(name).startswith("dones") for name in others)
         return dtype.kind == "b"
-
-    def _all(self) -> list[Flag]:
-        return [flag for flags in self._of.values() for flag in flags]
-
-    def _doubt(self, role: str, purpose: str) -> InvalidRequest:
-        name = self._unclear[role]
-        if usual_word(name) in MASKS | FLAG_IF_BOOLEAN and role not in self._roles.given:
-            return InvalidRequest(
-                f"{purpose} cannot tell whether '{name}' is an episode flag. If it is, create the buffer with "
-                f"roles={{'{role}': '{name}'}}, and if not with roles={{'{role}': None}}"
-            )
-        return InvalidRequest(
-            f"{purpose} needs '{name}' as one array that holds one flag, or one for each agent: stack the agents' "
-            f"values along an axis, or if it is no flag create the buffer with roles={{'{role}': None}}"
-        )

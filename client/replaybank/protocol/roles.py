@@ -5,7 +5,7 @@ from typing import Any
 
 from .errors import InvalidRequest
 from .schema import Schema
-from .usual_names import present_twin, spelled, usual_role, usual_word
+from .usual_names import is_inside_subtree, present_twin, spelled, usual_role, usual_word
 
 
 class Roles:
@@ -31,14 +31,14 @@ class Roles:
             return self._usual_next_fields()
         taken = {field for other in self.given if other != "next" for field in self.fields(other)}
         found = [name for name in self.schema.fields if usual_role(name) == role and name not in taken]
-        return [name for name in found if not _yields(name, found)]
+        return [name for name in found if not _yields(role, name, found)]
 
     def name(self, role: str) -> str:
         """Of the field or subtree for a role that has only one. Where that is unclear, the role's own name."""
         if self.given.get(role):
             return self.given[role]
         found = self.fields(role)
-        return found[0] if len(found) == 1 and not self.schema.under(role) else role
+        return found[0] if len(found) == 1 and not is_inside_subtree(found[0]) else role
 
     def require(self, role: str, purpose: str) -> str:
         schema, name = self.schema, self.name(role)
@@ -93,13 +93,12 @@ def first_schema(tree: Any, given: Mapping[str, Any] | None, *, batched: bool) -
     return with_float_reward(Schema.infer(tree, batched=batched), given)
 
 
-def _yields(name: str, rivals: list[str]) -> bool:
-    """Whether another of one role's fields is the one that describes the step.
-
-    In TorchRL that is `next.done` and not `done`. Beside a `reward`, a `next_reward` is the following step's.
-    """
-    if name.startswith("next."):
-        return usual_role(name) == "obs"
-    if twin := present_twin(name):
-        return usual_role(name) == "obs" or twin in map(spelled, rivals)
-    return usual_role(name) != "obs" and f"next.{name}" in rivals
+def _yields(role: str, name: str, rivals: list[str]) -> bool:
+    """Whether `name` leaves the role to another field, because it does not describe the step itself."""
+    twin = present_twin(name)
+    if role in ("obs", "first", "episode"):  # These describe where the step starts.
+        return twin is not None
+    if twin is None:  # As in TorchRL, the step's outcome is `next.done` and not `done`.
+        return f"next.{name}" in rivals
+    # Beside a field with the role's own name, `next_reward` or `next_terminated` is the following step's.
+    return not name.startswith("next.") and twin in ("reward", "terminated", "truncated") and twin in rivals

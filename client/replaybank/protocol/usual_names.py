@@ -16,8 +16,11 @@ _NAMES = {
 }
 _ROLE_OF = {name: role for role, names in _NAMES.items() for name in names.split()}
 
-# People also use these for a number of seconds, say, so only a boolean one is surely a flag.
-FLAG_IF_BOOLEAN = {"timeout", "time_out", "time_limit", "last", "first", "cont"}
+# People also use these for seconds or a row's index, so only a boolean one is surely a flag.
+FLAG_IF_BOOLEAN = {"timeout", "time_out", "time_limit", "cont"}
+FLAG_IF_BOOLEAN |= {"episode_start", "episode_starts", "episode_end", "episode_ends"}
+# These are flags if boolean, and otherwise hardly ever.
+FLAG_ONLY_IF_BOOLEAN = {"first", "last"}
 # As often a mask of actions, of padding or of the loss.
 MASKS = {"mask", "masks"}
 

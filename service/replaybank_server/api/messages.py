@@ -95,6 +95,7 @@ class Append(Waiting):
     sequence: Int64 = Field(0, description="Rises with each of the writer's appends.")
     packed: SkipJsonSchema[dict[str, Any] | None] = None
     exact: SkipJsonSchema[bool] = False  # The packed schema was learned from the server, and must still be its.
+    exported: SkipJsonSchema[bool] = False  # A server held these rows before, perhaps with NaN in a flag.
     counts_rows: SkipJsonSchema[bool] = False  # `sequence` counts the writer's rows, so appends may overlap.
     ended: SkipJsonSchema[Any] = None  # The keys of the streams that stop after these rows.
 

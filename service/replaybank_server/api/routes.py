@@ -16,6 +16,7 @@ from replaybank.protocol.stream_keys import named_key
 from replaybank.protocol.write_back import pack_write_back
 
 from ..bank import Bank
+from ..core.admission import check_flags
 from ..core.buffer import Wanted
 from ..core.episodes import describe_episodes
 from ..core.inspection import inspect
@@ -123,6 +124,8 @@ async def append(context: Context, request: messages.Append) -> Reply:
     hosted = context.hosted
     if request.exact and (hosted.buffer.schema is None or hosted.buffer.schema.encoded != chunk.schema.encoded):
         raise Conflict(f"buffer '{context.name}' has another schema now")
+    if not request.exported:
+        check_flags(hosted.buffer, chunk)
     caller = context.caller(request)
     if chunk.nbytes >= LARGE_BYTES and context.traffic.appends.is_crowded:
         caller.timeout = 1.0 if request.timeout is None else min(request.timeout, 1.0)  # Others need its room.

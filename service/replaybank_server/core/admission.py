@@ -23,8 +23,6 @@ def prepare_append(buffer: Buffer, chunk: Chunk) -> Chunk:
         check_reply_size(len(chunk), chunk.raw_bytes, MAX_REPLY_BYTES)
         sent, chunk = chunk, buffer.pack(schema, chunk.unpack())
         chunk.rows[:, :PREFIX_BYTES] = sent.rows[:, :PREFIX_BYTES]
-    flags = buffer.store.blueprint.flags if buffer.store else Flags(Roles(settings.roles, schema))
-    flags.refuse_nan(chunk.column)
     given = chunk.priorities
     given = given[given == given]
     if len(given):
@@ -40,6 +38,14 @@ def prepare_append(buffer: Buffer, chunk: Chunk) -> Chunk:
             f"{len(chunk)} rows at once are more than queue '{buffer.name}' holds: {settings.capacity}"
         )
     return chunk
+
+
+def check_flags(buffer: Buffer, chunk: Chunk) -> None:
+    if buffer.store and buffer.store.schema.encoded == chunk.schema.encoded:
+        flags = buffer.store.blueprint.flags
+    else:
+        flags = Flags(Roles(buffer.settings.roles, chunk.schema))
+    flags.refuse_nan(chunk.column)
 
 
 def check_write_back(buffer: Buffer, ids: Array, chunk: Chunk) -> None:

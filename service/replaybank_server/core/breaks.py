@@ -99,7 +99,7 @@ class _Neighbours:
         self._chunk = chunk
         keys = chunk.streams
         names, _, self._before = group_by_stream(keys)
-        self._first_rows = np.flatnonzero(self._before < 0)
+        self._first_rows = np.flatnonzero(self._before < 0)  # Each stream's, in the order of `names`.
         self._slots = store.streams.newest_slots(names, store.head)
         self.has_before = (keys != 0) & (keys & (CUT | RESET) == 0)
         self.has_before[self._first_rows] &= self._slots >= 0
@@ -175,6 +175,7 @@ def _bytes_of(values: Array, dtype: np.dtype[Any]) -> Array:
 
 @kernel(reads("u1", 2, "A"), reads("u1", 2, "A"), reads("u1", 2, "A"), reads("i8"), writes("?"))
 def _compare(found: Array, promised: Array, stored: Array, before: Array, differs: Array) -> None:
+    """`before` is a `Grouping`'s: below 0 it stands for a stream, whose newest row is in `stored`."""
     for row in range(len(before)):
         earlier, index = (promised, before[row]) if before[row] >= 0 else (stored, -1 - before[row])
         if not same_bytes(found, row * found.strides[0], earlier, index * earlier.strides[0], found.shape[1]):

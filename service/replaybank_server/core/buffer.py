@@ -84,7 +84,7 @@ class Buffer:
     def retune(self, settings: Settings) -> None:
         if settings.seed != self.settings.seed:
             self._rng = _generator(settings)
-        if settings.samples_per_insert != self.settings.samples_per_insert:
+        if settings.samples_per_insert != self.settings.samples_per_insert or self._needs_new_warm_up(settings):
             self._restart_ratio(settings)
         self.settings, self.limiter.slack = settings, settings.slack_in_force
         if self.store:
@@ -251,6 +251,11 @@ class Buffer:
     def _restart_ratio(self, settings: Settings) -> None:
         self.limiter = Limiter(settings)
         self.readers.forget_batches()
+
+    def _needs_new_warm_up(self, settings: Settings) -> bool:
+        store, needed = self.store, settings.min_size or 1
+        is_raised = needed > (self.settings.min_size or 1)
+        return is_raised and store is not None and store.finished_rows < needed and not store.full
 
     def _end_warm_up_if_due(self, appended: int, evicted: int) -> None:
         """Of the append that reaches `min_size`, or fills the buffer, the ratio counts the steps beyond that."""

@@ -22,7 +22,7 @@ from .journal import Journal
 from .log import Log, first_message, numbered
 from .records import Damage, Kind, Records, read_records
 
-# Appends may be moved ahead of any other record: none of those changes what an append does.
+# Appends are moved ahead of any record but these, which change what they do or, like a return, hold their sum so far.
 _BARRIERS = (Kind.START, Kind.SETTINGS, Kind.CLEAR, Kind.RETURNS)
 _QUEUE_KINDS = (Kind.TAKE, Kind.ACKNOWLEDGE)
 
