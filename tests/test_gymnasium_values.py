@@ -142,3 +142,17 @@ def test_none_without_a_default_names_the_fix(circular):
         with pytest.raises(rb.InvalidRequest, match="give a default"):
             env.step(0)
     assert stored(buffer, "info.x") == [1]
+
+
+@pytest.mark.parametrize("mode", [None, AutoresetMode.NEXT_STEP, AutoresetMode.SAME_STEP])
+def test_a_dotted_info_key_finds_a_nested_value(circular, mode):
+    def make():
+        return gym.wrappers.RecordEpisodeStatistics(gym.make("CartPole-v1", max_episode_steps=2))
+
+    buffer = circular()
+    env = Record(SyncVectorEnv([make], autoreset_mode=mode) if mode else make(), buffer, info_keys={"episode.r": 0.0})
+    env.reset(seed=0)
+    for _ in range(2):
+        env.step(env.action_space.sample())
+    env.close()
+    assert stored(buffer, "info.episode.r") == [0, 2]

@@ -43,6 +43,8 @@ def filled(circular, rows, **settings):
         ({"terminals": AT_1, "masks": [1, 1, 1]}, {"continues": "masks"}, 0.25),
         ({"done": AT_1, "truncated": AT_1}, {"done": "done"}, 0.25),
         ({"done": AT_1, "truncated": NEVER}, {"done": "done"}, 0),
+        ({"discount": BUT_1, "extras": {"state_extras": {"truncation": AT_1}}}, {"done": "discount"}, 0.25),
+        ({"discount": BUT_1, "truncation": NEVER}, {"done": "discount"}, 0),
         ({"over": NEVER, "truncation": AT_1}, {"terminated": "over"}, 0.25),
     ],
 )
@@ -104,6 +106,9 @@ def test_a_reward_under_another_name_is_a_float_and_is_summed(circular):
     [
         ({"done": AT_1}, r"roles=\{'terminated': 'done'\}"),
         ({"dones": AT_1, "timeouts": AT_1}, r"roles=\{'done': 'dones'\}"),
+        ({"discount": BUT_1, "truncation": AT_1}, r"otherwise use roles=\{'done': 'discount'\}"),
+        ({"discount": [0.5] * 3}, "other than 0 and 1"),
+        ({"dones": NEVER, "masks": BUT_1}, "is 0 where 'dones' is not set"),
         ({"terminals": AT_1, "masks": BUT_1}, r"roles=\{'continues': 'masks'\}"),
         ({"terminated": NEVER, "mask": BUT_1}, r"roles=\{'continues': None\}"),
         ({"terminated": NEVER, "timeout": [0.0, 1.0, 0.0]}, r"roles=\{'truncated': 'timeout'\}"),
@@ -127,7 +132,8 @@ def test_what_is_unclear_is_stored_and_refused_for_a_return(circular, fields, fi
         ({"mask": BUT_1}, {"continues": None}),
         ({"done": AT_1}, {"done": None}),
         ({"last": [3, 4, 5], "next_terminated": AT_1, "next_is_first": AT_1}, None),
-        ({"mask": np.zeros((3, 5))}, None),
+        ({"mask": np.zeros((3, 5)), "discounts": [[1, 0]] * 3}, None),
+        ({"truncated": NEVER, "term": [1, 2, 3], "timeout": [30, 29, 28], "step_type": NEVER}, None),
         ({"terminal": ["ls", "cd", "rm"]}, None),
         ({"obs": {"done": AT_1, "next_piece": AT_1}}, None),
         ({"info": {"episode": {"l": [0, 5, 0]}}}, None),
@@ -141,6 +147,21 @@ def test_other_fields_end_nothing(circular, fields, roles):
 def test_a_window_stops_there_too(circular, flags):
     batch = filled(circular, STEPS | flags, sequences=rb.Sequences(3)).sample(2)
     assert sorted(batch.valid.sum(axis=1)) == [1, 2] and 2 not in batch["n"]
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        {"start_of_episode": [1, 0, 0] * 2, "discount": [1, 0, 0] * 2},
+        {"step_type": [0, 1, 2] * 2, "discount": [0, 1, 0] * 2},
+        {"episode_index": [0] * 3 + [1] * 3},
+        {"terminated": [0, 0, 1] * 2, "truncated": [0] * 6, "done": [0, 0, 0, 1, 0, 0]},
+    ],
+)
+def test_a_window_holds_a_whole_episode_when_a_flag_is_not_on_its_last_row(circular, flags):
+    buffer = circular(sequences=rb.Sequences(3, stride=3))
+    buffer.append({"n": range(6)} | flags, stream="a")
+    assert sorted(buffer.sample(2)["n"].tolist()) == [[0, 1, 2], [3, 4, 5]]
 
 
 def test_windows_across_episodes_still_run_through_dreamer_s_flags(circular):

@@ -73,6 +73,18 @@ def test_the_roles_say_what_is_compared(circular, roles, cuts):
     assert buffer.info()["counters"]["cuts"] == cuts
 
 
+def test_a_reset_right_after_a_crash_is_cut_and_logged(serve):
+    server = serve()
+    buffer = rb.connect(server.url).create("a", capacity=99, min_size=1)
+    with buffer.writer() as writer:
+        writer.add(step(0))
+        writer.add(step(1))
+        writer.flush()
+        server.crash_and_restart()
+        writer.add(step(50))
+    assert returns(buffer) == {0: 2, 1: 1, 50: 1} and "roles={'obs': None}" in server.log.read_text()
+
+
 def test_a_flagged_end_is_no_cut_and_cuts_outlive_a_restart(serve):
     server = serve()
     buffer = rb.connect(server.url).create("a", capacity=99, min_size=1)

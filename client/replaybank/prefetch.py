@@ -267,6 +267,11 @@ class _Pipeline:
             self._driver.run(ask_one(0, acknowledgement(self._calls, self._reader, received)))
             self._reader.renew()
         elif has_lease and self._is_in_hand:
+            logger.warning(
+                "an unfinished batch goes back to queue '%s'; a finished one is acknowledged by asking for the next, "
+                "or by leaving `with queue.batches(...)`",
+                self._calls.name,
+            )
             self._give_back(received - 1)
         elif has_lease or had_requests:
             self._give_back(received)

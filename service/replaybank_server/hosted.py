@@ -1,5 +1,6 @@
 """A buffer as a service. Every change goes the same way: validate, wait, deduplicate, log, apply."""
 
+import logging
 from collections import deque
 from contextlib import suppress
 
@@ -11,7 +12,7 @@ from replaybank.protocol.errors import Conflict, OutOfSpace
 from replaybank.protocol.schema import Schema
 
 from .core.admission import check_write_back, prepare_append
-from .core.breaks import mark_breaks
+from .core.breaks import Chaining, mark_breaks
 from .core.buffer import Buffer, Wanted
 from .core.description import describe
 from .core.episodes import corrected_returns, rewards_of
@@ -19,12 +20,15 @@ from .core.quota import Quota
 from .core.readers import Turn
 from .core.reading import Reply
 from .core.settings import Settings
+from .core.store import Store
 from .core.update_order import UpdateOrder
 from .history import History
 from .persistence.appends import append_record
 from .persistence.journal import Journal
 from .persistence.records import Kind
 from .waiters import Caller, Waiters
+
+logger = logging.getLogger("replaybank")
 
 ANYBODY = Turn()
 # A stream that is silent for this long may have lost its actor, so its last windows are drawn as they are.
@@ -103,9 +107,8 @@ class Hosted:
         if buffer.store is None:
             self.quota.install(buffer, store)
         buffer.append(chunk)
-        buffer.counters["cuts"] += cuts
-        store.chaining = chaining
         buffer.receipts.record(writer, sequence, first, len(chunk))
+        self._note_breaks(store, cuts, chaining)
         self._changed()
         return {"first_id": buffer.base + first, "count": len(chunk)}
 
@@ -184,6 +187,19 @@ class Hosted:
         description = describe(self.buffer)
         description["bytes"] |= {"disk": self.journal.disk_bytes, "unsynced": self.journal.log.unsynced}
         return description | {"rates": self.history.rates(), "waiting": self.waiters.describe()}
+
+    def _note_breaks(self, store: Store, cuts: int, chaining: Chaining) -> None:
+        counters, earlier, store.chaining = self.buffer.counters, store.chaining, chaining
+        if cuts and not counters["cuts"]:
+            logger.warning(
+                "buffer '%s' cuts its streams where a row does not follow from the one before, and no flag says that "
+                "the episode ended. If observations change between steps on purpose, create it with "
+                "roles={'obs': None}",
+                self.buffer.name,
+            )
+        counters["cuts"] += cuts
+        if chaining.kept and not earlier.kept:  # After a crash, the next reset must still be seen as one.
+            self.journal.write_tally()
 
     def _finish_windows(self, lanes: Array) -> None:
         store = self.buffer.store

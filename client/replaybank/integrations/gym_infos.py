@@ -52,11 +52,10 @@ def _walk(branch: Mapping[str, Any], path: KeyPath) -> Iterator[tuple[KeyPath, A
 
 
 def look_up(info: Any, path: KeyPath) -> Any:
-    for key in path:
-        if info is None or key not in info:
-            return None
-        info = info[key]
-    return info
+    if info is None or not path:
+        return info
+    key, *below = _path_in(info, path)
+    return look_up(info[key], tuple(below)) if key in info else None
 
 
 def look_up_each(info: Any, path: KeyPath, count: int) -> list[Any]:
@@ -66,6 +65,7 @@ def look_up_each(info: Any, path: KeyPath, count: int) -> list[Any]:
     if is_listed(info):
         values = [look_up(one, path) for one in info]
     elif path:
+        path = _path_in(info, path)
         values = look_up_each(info.get(path[0]), path[1:], count)
         if (mask := info.get(f"_{path[0]}")) is not None:
             present = as_array(mask, f"info '_{path[0]}'").tolist()
@@ -80,6 +80,13 @@ def look_up_each(info: Any, path: KeyPath, count: int) -> list[Any]:
     if len(values) != count:
         raise InvalidRequest(f"an info value has {len(values)} entries: give one for each of {count} environments")
     return values
+
+
+def _path_in(info: Any, path: KeyPath) -> KeyPath:
+    """`TimeLimit.truncated` is one key, and `episode.r` two."""
+    if path[0] in info or not isinstance(path[0], str):
+        return path
+    return (*path[0].split(".", 1), *path[1:])
 
 
 def is_listed(values: Any) -> bool:

@@ -144,7 +144,10 @@ class VectorRecorder:
         else:
             finals = look_up_each(info, ("final_info", *path), self.count)
         # Any other value was added by a wrapper, such as RecordEpisodeStatistics, and describes the step.
-        from_reset = path[0] in self._merger.members_keys if self._merger else path in (self._reset_paths or ())
+        if self._merger:
+            from_reset = bool({path[0], str(path[0]).partition(".")[0]} & self._merger.members_keys)
+        else:
+            from_reset = path in (self._reset_paths or ())
         for env in envs:
             if self._overwrites and finals[env] is not None:
                 self._overwrites.check(env, path, finals[env], values[env])

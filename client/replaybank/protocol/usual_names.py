@@ -11,13 +11,13 @@ _NAMES = {
     "done": "done dones is_done dones_float is_last episode_end episode_ends end_of_episode last",
     "continues": "continues discount discounts not_done not_dones not_terminal nonterminal nonterminals non_terminal "
     "mask masks cont",
-    "first": "is_first episode_start episode_starts step_type first",
+    "first": "is_first episode_start episode_starts start_of_episode step_type first",
     "episode": "episode episode_id episode_ids episode_index eps_id traj_id traj_ids trajectory_id",
 }
 _ROLE_OF = {name: role for role, names in _NAMES.items() for name in names.split()}
 
 # People also use these for seconds or a row's index, so only a boolean one is surely a flag.
-FLAG_IF_BOOLEAN = {"timeout", "time_out", "time_limit", "cont"}
+FLAG_IF_BOOLEAN = {"timeout", "time_out", "time_limit", "cont", "term", "trunc"}
 FLAG_IF_BOOLEAN |= {"episode_start", "episode_starts", "episode_end", "episode_ends"}
 # These are flags if boolean, and otherwise hardly ever.
 FLAG_ONLY_IF_BOOLEAN = {"first", "last"}

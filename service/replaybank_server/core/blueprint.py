@@ -29,7 +29,9 @@ class Blueprint:
         self.episode_ids = [name for name in self.roles.fields("episode") if self._can_name_an_episode(name)]
         sequences = settings.sequences
         self.runs_across_episodes = sequences is not None and sequences.episodes == "across"
-        if sequences and (not self.runs_across_episodes or sequences.stride > 1):
+        heeds_ends = sequences is not None and (not self.runs_across_episodes or sequences.stride > 1)
+        shows_starts = bool(self.flags.starts or self.episode_ids) and not self.runs_across_episodes
+        if heeds_ends and not shows_starts:
             self.flags.require_ends("a sequence buffer that heeds episode ends")
         reward, version = (schema.columns.get(self.roles.name(role)) for role in ("reward", "version"))
         self.reward = reward.name if reward and not reward.pooled else None

@@ -66,7 +66,8 @@ def mark_breaks(store: "Store", chunk: Chunk) -> Marked:
         return Marked(chunk, 0, chaining)
     rows = _Neighbours(store, chunk)
     ended = any_set(flags.ends, rows.before) if flags.ends else np.zeros((len(chunk), 1), bool)
-    compared = rows.has_before & ~ended.any(axis=1)
+    stopped = ended if flags.stops == flags.ends else any_set(flags.stops, rows.before)
+    compared = rows.has_before & ~stopped.any(axis=1)
     marks = np.zeros(len(chunk), np.int64)
     if shows_starts:
         follows = rows.has_before & ~ended.all(axis=1)

@@ -140,7 +140,7 @@ class Store:
         flags = self.blueprint.flags
         if not flags.stops:
             return np.zeros(len(chunk), np.uint8)
-        ended = any_set(flags.ends, chunk.column)
+        ended = any_set(flags.ends, chunk.column) if flags.ends else np.zeros((len(chunk), 1), bool)
         stopped = ended if flags.stops == flags.ends else any_set(flags.stops, chunk.column)
         return np.asarray(ended.all(axis=1) * ENDS_EPISODE | stopped.any(axis=1) * STOPS_RETURN, np.uint8)
 

@@ -71,6 +71,12 @@ class Journal:
     def write_settings(self, settings: Settings, schema: Schema | None) -> None:
         self.write(self._settings_record(settings, schema))
 
+    def write_tally(self) -> None:
+        if (tally := state.tally(self._buffer)) != self._tally:
+            with suppress(OutOfSpace):
+                self.write_message(Kind.TALLY, tally)
+                self._tally = tally
+
     def start_afresh(self) -> None:
         """Lets the disk drop what was cleared."""
         with suppress(OutOfSpace):
@@ -118,10 +124,7 @@ class Journal:
     async def _save(self, *, closing: bool = False) -> int:
         """Returns the number of the newest segment that is on the disk."""
         buffer = self._buffer
-        if (tally := state.tally(buffer)) != self._tally:
-            with suppress(OutOfSpace):
-                self.write_message(Kind.TALLY, tally)
-                self._tally = tally
+        self.write_tally()
         synced = await self.log.sync()
         changes, started = buffer.priority_changes, time.monotonic()
         due = changes != self._checkpointed and (closing or started >= self._checkpoint_due)
