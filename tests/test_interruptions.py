@@ -15,6 +15,9 @@ import replaybank as rb
 from checks import film, numbered, stored
 from servers import eventually, run_python
 
+# Python swallows a Ctrl-C that comes while it discards a generator.
+pytestmark = pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+
 FRAMES = film(40, (32, 32))
 
 
@@ -145,7 +148,6 @@ def test_a_program_that_crashes_gives_the_batch_back(client, queue, tidying):
     assert drain(queue) == list(range(6))
 
 
-@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 @pytest.mark.parametrize("call", ["sample", "next", "close in a handler"])
 def test_an_interruption_at_any_point_of_a_read_loses_nothing(queue, call):
     queue.append(numbered(6, 1500))

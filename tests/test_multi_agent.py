@@ -1,6 +1,5 @@
 import numpy as np
 import pytest
-from pettingzoo.classic import rps_v2
 
 import replaybank as rb
 
@@ -106,6 +105,8 @@ def test_an_unclear_agent_axis_is_refused(circular):
 
 
 def test_a_pettingzoo_environment_round_trips(circular):
+    from pettingzoo.classic import rps_v2
+
     env, buffer, played = rps_v2.parallel_env(max_cycles=5), circular(sequences=rb.Sequences(5, stride=5)), []
     agents = env.possible_agents
 
