@@ -27,8 +27,6 @@ from .transport import Transport
 class _AsyncDriver:
     def __init__(self, address: Address, patience: float) -> None:
         self.url = address.url
-        self._patience = patience
-        self._address = address
         self.blocking = Transport(address, patience)  # For what has to go on when a task or its loop has ended.
         # The bare transport: a client would add to each call, and let a proxy variable divert the rows.
         self.http = httpx.AsyncHTTPTransport(
@@ -50,7 +48,7 @@ class _AsyncDriver:
                 return stop.value
 
     async def _call(self, call: Call) -> Reply:
-        attempts = Attempts(call, self.url, self._patience)
+        attempts = Attempts(call, self.url, self.blocking.patience)
         while True:
             try:
                 response = await self._send(*attempts.request(), attempts)
@@ -62,7 +60,7 @@ class _AsyncDriver:
 
     async def _send(self, method: str, path: str, body: list[Bytes], attempts: Attempts) -> Response:
         timeouts = dict.fromkeys(("connect", "read", "write"), min(attempts.silence, 1e9))
-        headers = self._address.headers  # Each time, because a generated token changes at a restart.
+        headers = self.blocking.address.headers  # Each time, because a generated token changes at a restart.
         request = httpx.Request(
             method, self.url + path, content=b"".join(body), headers=headers, extensions={"timeout": timeouts}
         )

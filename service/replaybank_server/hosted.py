@@ -177,11 +177,7 @@ class Hosted:
     def tick(self) -> None:
         self.history.note()
         if self.buffer.store and self.buffer.settings.pads_windows:
-            self._recent_ends.append(self.buffer.end)
-            if (silent_before := self._recent_ends[0]) > self._silent_before:
-                with suppress(OutOfSpace):
-                    self._finish_windows(self.buffer.store.streams.lanes_last_seen(self._silent_before, silent_before))
-                    self._silent_before = silent_before
+            self._finish_silent_streams(self.buffer.store)
 
     def describe(self) -> Reply:
         description = describe(self.buffer)
@@ -189,7 +185,9 @@ class Hosted:
         return description | {"rates": self.history.rates(), "waiting": self.waiters.describe()}
 
     def _note_breaks(self, store: Store, cuts: int, chaining: Chaining) -> None:
-        counters, earlier, store.chaining = self.buffer.counters, store.chaining, chaining
+        counters = self.buffer.counters
+        has_begun_to_chain = chaining.kept > 0 and store.chaining.kept == 0
+        store.chaining = chaining
         if cuts and not counters["cuts"]:
             logger.warning(
                 "buffer '%s' cuts its streams where a row does not follow from the one before, and no flag says that "
@@ -198,8 +196,16 @@ class Hosted:
                 self.buffer.name,
             )
         counters["cuts"] += cuts
-        if chaining.kept and not earlier.kept:  # After a crash, the next reset must still be seen as one.
+        if has_begun_to_chain:  # After a crash, the next reset must still be seen as one.
             self.journal.write_tally()
+
+    def _finish_silent_streams(self, store: Store) -> None:
+        self._recent_ends.append(store.end)
+        silent_before = self._recent_ends[0]
+        if silent_before > self._silent_before:
+            with suppress(OutOfSpace):  # The next tick tries again.
+                self._finish_windows(store.streams.lanes_last_seen(self._silent_before, silent_before))
+                self._silent_before = silent_before
 
     def _finish_windows(self, lanes: Array) -> None:
         store = self.buffer.store

@@ -110,6 +110,12 @@ class Flags:
             flag.name for flag in self.stops if schema.fields[flag.name].dtype.kind == "f" and not flag.is_set_at_zero
         ]
 
+    def read_ends(self, columns: Columns, rows: int) -> tuple[Array, Array]:
+        """For each row and agent, whether any of `ends` is set; and for each row, whether any of `stops` is."""
+        ended = any_set(self.ends, columns) if self.ends else np.zeros((rows, 1), bool)
+        stopped = ended if self.stops == self.ends else any_set(self.stops, columns)
+        return ended, np.asarray(stopped.any(axis=1))
+
     def refuse_nan(self, columns: Columns) -> None:
         for name in self.floats:
             if np.isnan(columns(name)).any():
@@ -162,7 +168,8 @@ class Flags:
                 f"{purpose} needs one 'terminated' field: add it, or create the buffer with "
                 "roles={'terminated': 'its name'}"
             )
-        name, if_never = of[role][0].name, "continues" if role == "continues" else "terminated"
+        name = of[role][0].name
+        if_never = "terminated" if role == "done" else "continues"
         also = "" if of["truncated"] else "store a 'truncated' field too and "
         return InvalidRequest(
             f"{purpose} cannot tell whether '{name}' also marks time limits, which must still bootstrap. If it never "

@@ -65,9 +65,8 @@ def mark_breaks(store: "Store", chunk: Chunk) -> Marked:
     if not (pairs or shows_starts) or not np.count_nonzero(chunk.streams):
         return Marked(chunk, 0, chaining)
     rows = _Neighbours(store, chunk)
-    ended = any_set(flags.ends, rows.before) if flags.ends else np.zeros((len(chunk), 1), bool)
-    stopped = ended if flags.stops == flags.ends else any_set(flags.stops, rows.before)
-    compared = rows.has_before & ~stopped.any(axis=1)
+    ended, stopped = flags.read_ends(rows.before, len(chunk))
+    compared = rows.has_before & ~stopped
     marks = np.zeros(len(chunk), np.int64)
     if shows_starts:
         follows = rows.has_before & ~ended.all(axis=1)

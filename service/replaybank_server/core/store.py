@@ -7,7 +7,6 @@ import numpy as np
 
 from replaybank.protocol.arrays import Array
 from replaybank.protocol.chunk import Chunk
-from replaybank.protocol.flags import any_set
 from replaybank.protocol.schema import PREFIX_BYTES
 
 from .blueprint import Blueprint
@@ -137,12 +136,8 @@ class Store:
 
     def ends_of(self, chunk: Chunk) -> Array:
         """For each row, the bits ENDS_EPISODE and STOPS_RETURN."""
-        flags = self.blueprint.flags
-        if not flags.stops:
-            return np.zeros(len(chunk), np.uint8)
-        ended = any_set(flags.ends, chunk.column) if flags.ends else np.zeros((len(chunk), 1), bool)
-        stopped = ended if flags.stops == flags.ends else any_set(flags.stops, chunk.column)
-        return np.asarray(ended.all(axis=1) * ENDS_EPISODE | stopped.any(axis=1) * STOPS_RETURN, np.uint8)
+        ended, stopped = self.blueprint.flags.read_ends(chunk.column, len(chunk))
+        return np.asarray(ended.all(axis=1) * ENDS_EPISODE | stopped * STOPS_RETURN, np.uint8)
 
     def evict_to(self, head: int) -> None:
         if head > self.head:
