@@ -149,6 +149,18 @@ def test_the_viewer_steps_through_a_stream_or_the_ring(visit, client, circular):
     expect(value(page, "n")).to_have_text("103")
 
 
+def test_a_move_by_hand_stops_the_player(visit, client, circular):
+    (buffer := circular(5000)).append(numbered(0, 5000))
+    page = visit(client.url, buffer.name)
+    expect(value(page, "n")).to_have_text("4999")
+    page.get_by_text("Oldest", exact=True).click()
+    page.get_by_text("Play", exact=True).click()
+    expect(value(page, "n")).to_have_text(re.compile(r"^[1-9]\d{0,2}$"))
+    page.get_by_text("Oldest", exact=True).click()
+    expect(page.locator("#play")).to_have_text("Play")
+    expect(value(page, "n")).to_have_text("0")
+
+
 def test_the_viewer_goes_on_when_a_stream_grows(visit, client, circular):
     buffer = circular()
     buffer.append({"n": [1]}, stream="actor")

@@ -15,6 +15,7 @@ let problem = "";
 let wanted = null; // The request that comes next. A dragged slider replaces it, so only one is ever under way.
 let loading = false;
 let player = null;
+let moves = 0; // Those made by hand. One of them overrules a step that is under way.
 
 export function showViewer(latest) {
   // Another buffer, one that took this one's name, or one that has been emptied.
@@ -63,7 +64,9 @@ function neighbour(direction, inStream = following()) {
 }
 
 async function step(direction) {
+  const move = moves;
   if (direction > 0 && following() && row.next === null) await load(row.id); // The stream may have grown since.
+  if (move !== moves) return;
   const id = neighbour(direction);
   if (id === null) pause();
   else load(id);
@@ -113,10 +116,17 @@ function showRow() {
   byId("pictures").replaceChildren(...figures); // Canvases compare as equal whatever they show.
 }
 
-byId("oldest").onclick = () => load(0);
-byId("newest").onclick = () => load(NEWEST);
-byId("back").onclick = () => step(-1);
-byId("forward").onclick = () => step(1);
+/** A move by hand stops the player, which would undo it. */
+const byHand = (move) => (event) => {
+  moves += 1;
+  pause();
+  move(event);
+};
+
+byId("oldest").onclick = byHand(() => load(0));
+byId("newest").onclick = byHand(() => load(NEWEST));
+byId("back").onclick = byHand(() => step(-1));
+byId("forward").onclick = byHand(() => step(1));
 byId("play").onclick = () => (player ? pause() : play());
 byId("follow").onchange = showPlace;
-byId("position").oninput = (event) => load(info.first_id + event.target.valueAsNumber);
+byId("position").oninput = byHand((event) => load(info.first_id + event.target.valueAsNumber));
