@@ -21,7 +21,7 @@ test: $(VENV)/.installed-test
 	$(BIN)/python -m pytest $(ARGS)
 
 test-lowest: $(LOWEST)/.installed
-	$(LOWEST)/bin/python -m pytest -p tests.without_frameworks $(ARGS)
+	$(LOWEST)/bin/python -m pytest -p tests.support.without_frameworks $(ARGS)
 
 # mypy reads the types of everything that the code imports.
 lint: $(VENV)/.installed-lint $(VENV)/.installed-test

@@ -11,8 +11,8 @@ import numpy as np
 import replaybank as rb
 from benchmarks.checks.rigs import Figures, filled_with_states, forked, hold_connections, learner, rate
 from benchmarks.trial import data
-from replaybank.protocol.packer import Packer
-from replaybank.protocol.roles import first_schema
+from replaybank.protocol.rows.packer import Packer
+from replaybank.protocol.schema.roles import first_schema
 
 _CROWD = 1000
 

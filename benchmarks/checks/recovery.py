@@ -12,11 +12,11 @@ import replaybank as rb
 from benchmarks.checks.rigs import Figures, atari_steps, filled_with_states, peak_bytes
 from benchmarks.trial import data
 from benchmarks.trial.meters import resident_bytes
-from replaybank.protocol.packer import Packer
-from replaybank.protocol.roles import first_schema
-from replaybank_server.bank import Bank
+from replaybank.protocol.rows.packer import Packer
+from replaybank.protocol.schema.roles import first_schema
 from replaybank_server.core.settings import Settings
 from replaybank_server.persistence.directory import DataDirectory
+from replaybank_server.service.catalog import Bank
 
 _ROWS = 1_000_000
 

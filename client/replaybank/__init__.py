@@ -5,7 +5,6 @@ from .buffer import Buffer
 from .calls.rows import Updated
 from .client import Client, connect, connect_async
 from .local import LocalClient, local
-from .prefetch import Batches
 from .protocol.errors import (
     Conflict,
     InvalidRequest,
@@ -16,9 +15,10 @@ from .protocol.errors import (
     Unauthorized,
     Unavailable,
 )
-from .protocol.field import Field
+from .protocol.schema.field import Field
+from .reading.batches import Batches
 from .sequences import Sequences
-from .writer import VectorWriter, Writer
+from .writing.writer import VectorWriter, Writer
 
 __version__ = "0.1.0"
 

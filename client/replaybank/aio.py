@@ -7,21 +7,21 @@ from typing import Any, Self, Unpack
 
 import httpx
 
-from .address import Address, tls_context
 from .batch import Batch
 from .calls import names
 from .calls.parameters import ParameterCalls
 from .calls.rows import BufferCalls, Updated
 from .calls.sampling import Sampler, sample_call
 from .calls.steps import Result, Steps
-from .connection import Response
-from .origin import Origin
+from .net.address import Address, tls_context
+from .net.connection import Response
+from .net.retry import Attempts, Call, Reply
+from .net.transport import Transport
 from .protocol.arrays import Array
 from .protocol.errors import ReplayError
 from .protocol.wire import Bytes
-from .readers import SingleSample
-from .retry import Attempts, Call, Reply
-from .transport import Transport
+from .reading.deliveries import SingleSample
+from .reading.origin import Origin
 
 
 class _AsyncDriver:

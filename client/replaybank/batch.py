@@ -7,15 +7,15 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
-from .merging import AXES, count_agents, merge
+from .net.retry import Reply
 from .protocol.arrays import Array, as_array, cast
 from .protocol.errors import InvalidRequest
-from .protocol.replies import read_rows
-from .retry import Reply
+from .protocol.rows.replies import read_rows
+from .reading.merging import AXES, count_agents, merge
 
 if TYPE_CHECKING:
     from .integrations.torch import TensorBatch
-    from .origin import Origin
+    from .reading.origin import Origin
 
 
 class Batch:

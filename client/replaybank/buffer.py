@@ -8,14 +8,14 @@ from .batch import Batch
 from .calls.rows import BufferCalls, Updated
 from .calls.sampling import Sampler, checked_prefetch, sample_call
 from .calls.steps import Steps
-from .driver import Driver
-from .origin import Origin
-from .prefetch import Batches
+from .net.driver import Driver
+from .net.retry import Reply
 from .protocol.arrays import Array
 from .protocol.errors import InvalidRequest
-from .readers import SingleSample
-from .retry import Reply
-from .writer import VectorWriter, Writer
+from .reading.batches import Batches
+from .reading.deliveries import SingleSample
+from .reading.origin import Origin
+from .writing.writer import VectorWriter, Writer
 
 if TYPE_CHECKING:
     from .datasets.exporting import Exported

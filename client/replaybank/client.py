@@ -4,14 +4,14 @@ import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
-from .address import addresses
 from .buffer import Buffer
 from .calls import names
 from .calls.parameters import ParameterCalls
-from .driver import Driver
+from .net.address import addresses
+from .net.driver import Driver
+from .net.retry import checked_timeout
+from .net.transport import Transport
 from .protocol.errors import InvalidRequest
-from .retry import checked_timeout
-from .transport import Transport
 
 if TYPE_CHECKING:
     from .aio import AsyncClient

@@ -9,12 +9,12 @@ import time
 from dataclasses import dataclass, field
 from typing import Any
 
-from .address import Address
-from .arguments import without_value
 from .client import Client
-from .driver import Driver
+from .net.address import Address
+from .net.driver import Driver
+from .net.transport import Transport
+from .process.arguments import without_value
 from .protocol.errors import InvalidRequest, ReplayError, Unavailable
-from .transport import Transport
 
 _SERVER_MODULES = ("fastapi", "numba", "prometheus_client", "pydantic", "uvicorn", "uvloop")
 _STOP_SECONDS = 30.0

@@ -9,12 +9,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from replaybank.address import DEFAULT_PORT, checked_token
-from replaybank.arguments import ArgumentParser
+from replaybank.net.address import DEFAULT_PORT, checked_token
+from replaybank.process.arguments import ArgumentParser
 from replaybank.protocol.errors import InvalidRequest
 from replaybank.protocol.limits import parse_size
 
-from .api.guard import is_loopback
+from .api.http.access import is_loopback
 
 # The rest is for requests on their way, the log's page cache and the interpreter.
 _MEMORY_SHARE = 0.75

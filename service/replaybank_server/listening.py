@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
-from replaybank.token_files import remove_token, write_token
+from replaybank.net.token_files import remove_token, write_token
 
-from .api.accounts import can_name_callers
+from .api.http.accounts import can_name_callers
 from .config import Config
 
 

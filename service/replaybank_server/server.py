@@ -12,16 +12,16 @@ from pathlib import Path
 
 import uvicorn
 
-from replaybank.address import Address
+from replaybank.net.address import Address
+from replaybank.net.token_files import token_file
 from replaybank.protocol.limits import format_size
-from replaybank.token_files import token_file
 
 from .api.app import App
-from .api.connections import AccountProtocol, BoundedProtocol
-from .bank import Bank
+from .api.http.connections import AccountProtocol, BoundedProtocol
 from .config import Config
 from .core.kernels import warm_up
 from .persistence.directory import DataDirectory
+from .service.catalog import Bank
 
 logger = logging.getLogger("replaybank")
 

@@ -1,6 +1,6 @@
 """The samples of the storage format, which every later release must open. Never change one that is committed.
 
-To add one for a new format: PYTHONPATH=tests python tests/stored/sample.py tests/stored/format-N
+To add one for a new format: PYTHONPATH=tests/support python tests/stored/sample.py tests/stored/format-N
 """
 
 import sys

@@ -6,12 +6,12 @@ import secrets
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, TypedDict, Unpack
 
+from ..net.retry import Call, Reply, checked_timeout
 from ..protocol.errors import InvalidRequest, NotFound, ReplayError
-from ..protocol.schema import Schema
-from ..retry import Call, Reply, checked_timeout
+from ..protocol.schema.schema import Schema
 from ..sequences import Sequences
+from ..sharding.totals import merge_infos, split_settings
 from .rows import BufferCalls, buffer_path
-from .shards import merge_infos, split_settings
 from .steps import Steps, ask_each, ask_those_up
 
 logger = logging.getLogger("replaybank")

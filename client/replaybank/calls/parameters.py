@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..net.retry import Call, Reply
 from ..protocol.arrays import as_array
-from ..protocol.columns import owned
 from ..protocol.containers import nested_items, unwrapped
 from ..protocol.errors import InvalidRequest
 from ..protocol.limits import MAX_NESTING, checked_name
-from ..retry import Call, Reply
+from ..protocol.rows.columns import owned
 from .steps import Steps, ask_one, ask_those_up, checked_count
 
 

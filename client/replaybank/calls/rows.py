@@ -9,18 +9,18 @@ from typing import Any, NamedTuple
 import msgpack
 import numpy as np
 
-from ..forks import restart_in_children
+from ..net.retry import Call, Reply, checked_timeout
+from ..process.forks import restart_in_children
 from ..protocol.arrays import Array, as_array, checked_ids, checked_positions, checked_priorities, require_prioritized
-from ..protocol.chunk import Chunk
 from ..protocol.errors import Conflict, InvalidRequest
 from ..protocol.limits import checked_name
-from ..protocol.packer import Packer
-from ..protocol.roles import first_schema
-from ..protocol.schema import Schema, decode_schema
-from ..protocol.stream_keys import FLAG_BITS, named_key
-from ..protocol.write_back import pack_write_back
-from ..retry import Call, Reply, checked_timeout
-from .shards import merge_infos, route
+from ..protocol.rows.chunk import Chunk
+from ..protocol.rows.packer import Packer
+from ..protocol.rows.stream_keys import FLAG_BITS, named_key
+from ..protocol.rows.write_back import pack_write_back
+from ..protocol.schema.roles import first_schema
+from ..protocol.schema.schema import Schema, decode_schema
+from ..sharding.totals import merge_infos, route
 from .steps import Steps, ask, ask_each, ask_one, ask_those_up
 
 PriorityUpdate = dict[str, Any]

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from ..forks import restart_in_children
+from ..net.retry import WAIT_SLICE, Call, Reply, checked_timeout
+from ..process.forks import restart_in_children
 from ..protocol.errors import InvalidRequest, Timeout
-from ..retry import WAIT_SLICE, Call, Reply, checked_timeout
 from .rows import BufferCalls, PriorityUpdate
 from .steps import Steps, ask, ask_one, checked_count
 

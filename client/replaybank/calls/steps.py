@@ -5,8 +5,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from ..net.retry import Call, Reply
 from ..protocol.errors import InvalidRequest, ReplayError, Unavailable
-from ..retry import Call, Reply
 
 Result = TypeVar("Result")
 Outcomes = dict[int, Reply | ReplayError]

@@ -11,8 +11,8 @@ import numpy as np
 
 from ..protocol.arrays import Array
 from ..protocol.errors import InvalidRequest
-from ..protocol.field import Field
-from ..protocol.schema import Schema
+from ..protocol.schema.field import Field
+from ..protocol.schema.schema import Schema
 from .source import Part, Source
 from .stored_arrays import read_npz_array
 

@@ -12,13 +12,13 @@ import numpy as np
 
 from ..calls import names
 from ..calls.rows import BufferCalls
-from ..calls.shards import merge_infos
 from ..calls.steps import ask_each, ask_one
-from ..driver import Driver
+from ..net.driver import Driver
+from ..net.retry import Call, Reply
 from ..protocol.errors import Conflict, NotFound
-from ..protocol.replies import Rows, read_rows
-from ..protocol.schema import Schema
-from ..retry import Call, Reply
+from ..protocol.rows.replies import Rows, read_rows
+from ..protocol.schema.schema import Schema
+from ..sharding.totals import merge_infos
 from .archive import write_archive
 from .progress import with_progress
 from .source import GAP_SHIFT, SHARD_SHIFT, Part, Source, rows_per_part

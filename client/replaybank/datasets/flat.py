@@ -8,8 +8,8 @@ import numpy as np
 
 from ..protocol.arrays import Array
 from ..protocol.errors import InvalidRequest
-from ..protocol.field import Field, infer_field
-from ..protocol.schema import Schema
+from ..protocol.schema.field import Field, infer_field
+from ..protocol.schema.schema import Schema
 from .source import Part, Source, rows_per_part
 from .stored_arrays import StoredArray
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from ..calls import names
 from ..calls.rows import BufferCalls
-from ..driver import GOODBYE_SECONDS, Driver
+from ..net.driver import GOODBYE_SECONDS, Driver
 from ..protocol.errors import Conflict, InvalidRequest, NotFound, OutOfSpace, ReplayError
 from ..protocol.limits import checked_name
 from .formats import open_source

@@ -7,11 +7,11 @@ import numpy as np
 
 from ..calls import names
 from ..calls.rows import BufferCalls
-from ..driver import Driver
+from ..net.driver import Driver
 from ..protocol.arrays import Array
 from ..protocol.errors import Conflict, InvalidRequest, ReplayError
 from ..protocol.limits import format_size
-from ..protocol.packer import Packer
+from ..protocol.rows.packer import Packer
 from .source import Part, Source
 
 _ENVELOPE_BYTES = 1024

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from ..protocol.errors import InvalidRequest
-from ..protocol.roles import first_schema
-from ..protocol.tree import flatten
+from ..protocol.schema.roles import first_schema
+from ..protocol.schema.tree import flatten
 from .source import Part, Source, import_extra, missing_extra
 
 _PURPOSE = "a Minari dataset"

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from ..protocol.arrays import Array
-from ..protocol.stream_keys import CUT, FLAG_BITS, RESET
+from ..protocol.rows.stream_keys import CUT, FLAG_BITS, RESET
 from .source import GAP_SHIFT, SHARD_SHIFT, Part
 
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from ..protocol.arrays import Array
 from ..protocol.errors import InvalidRequest
-from ..protocol.schema import Schema
+from ..protocol.schema.schema import Schema
 
 PART_BYTES = 2**23
 _PART_ROWS = 2**16

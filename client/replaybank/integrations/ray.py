@@ -11,14 +11,14 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from ..address import Address, checked_token
 from ..calls.steps import checked_count
 from ..client import Client
-from ..driver import Driver
 from ..local import start_server, stop_server
+from ..net.address import Address, checked_token
+from ..net.driver import Driver
+from ..net.transport import Transport
 from ..protocol.errors import InvalidRequest
 from ..protocol.limits import MAX_SHARDS
-from ..transport import Transport
 
 
 class _Shard:

@@ -16,12 +16,12 @@ from ..batch import Batch
 from ..buffer import Buffer
 from ..calls.steps import checked_count
 from ..client import Client, connect
-from ..prefetch import Batches
 from ..protocol.arrays import Array, as_array
 from ..protocol.errors import InvalidRequest
-from ..writer import VectorWriter
-from .gym_spaces import Space, leaves
+from ..reading.batches import Batches
+from ..writing.writer import VectorWriter
 from .gymnasium import schema_of
+from .gymnasium.spaces import Space, leaves
 from .torch import to_device
 
 _SETTINGS = ("kind", "if_exists", "alpha", "eps", "min_size", "max_bytes", "durable", "seed")

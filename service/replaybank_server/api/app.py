@@ -11,12 +11,12 @@ from replaybank import __version__
 from replaybank.protocol.errors import InvalidRequest, NotFound, ReplayError
 from replaybank.protocol.limits import NAME_PATTERN
 
-from ..bank import Bank
-from .codecs import JSON, MSGPACK
-from .dashboard import DASHBOARD_ROUTES, add_dashboard_files
-from .exchange import Desk, refusal
-from .guard import Guard
-from .metrics import add_metrics
+from ..service.catalog import Bank
+from .formats.codecs import JSON, MSGPACK
+from .http.access import Guard
+from .http.handler import Desk, refusal
+from .monitoring.dashboard import DASHBOARD_ROUTES, add_dashboard_files
+from .monitoring.metrics import add_metrics
 from .routes import BUFFER, ROUTES, Route
 
 _BUFFERS = BUFFER.removesuffix("{name}")

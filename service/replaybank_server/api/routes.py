@@ -8,27 +8,27 @@ import numpy as np
 from pydantic import BaseModel
 
 from replaybank.protocol.arrays import Array, checked_ids, checked_positions, checked_priorities
-from replaybank.protocol.chunk import Chunk
 from replaybank.protocol.errors import Conflict, InvalidRequest
 from replaybank.protocol.limits import checked_name, format_size
-from replaybank.protocol.schema import Schema
-from replaybank.protocol.stream_keys import named_key
-from replaybank.protocol.write_back import pack_write_back
+from replaybank.protocol.rows.chunk import Chunk
+from replaybank.protocol.rows.stream_keys import named_key
+from replaybank.protocol.rows.write_back import pack_write_back
+from replaybank.protocol.schema.schema import Schema
 
-from ..bank import Bank
 from ..core.admission import check_flags
 from ..core.buffer import Wanted
-from ..core.episodes import describe_episodes
-from ..core.inspection import inspect
-from ..core.readers import Turn
-from ..core.reading import Reply
-from ..hosted import Hosted
-from ..hosted_queue import HostedQueue
-from ..waiters import Caller
+from ..core.deliveries import Turn
+from ..core.readers.fields import Reply
+from ..core.stats.episodes import describe_episodes
+from ..core.storage.inspection import inspect
+from ..service.buffer_service import Hosted
+from ..service.catalog import Bank
+from ..service.queue_service import HostedQueue
+from ..service.waiters import Caller
 from . import messages
-from .codecs import PACKED, Codec
-from .plain import plain_append, plain_array, plain_fields, plain_tree
-from .traffic import LARGE_BYTES, Traffic
+from .formats.codecs import PACKED, Codec
+from .formats.plain import plain_append, plain_array, plain_fields, plain_tree
+from .http.backpressure import LARGE_BYTES, Traffic
 
 
 @dataclass(slots=True)

@@ -3,16 +3,16 @@
 import numpy as np
 
 from replaybank.protocol.arrays import Array, checked_priorities
-from replaybank.protocol.chunk import Chunk
 from replaybank.protocol.errors import InvalidRequest
-from replaybank.protocol.flags import Flags
 from replaybank.protocol.limits import MAX_REPLY_BYTES
-from replaybank.protocol.roles import Roles, with_float_reward
-from replaybank.protocol.schema import PREFIX_BYTES
+from replaybank.protocol.rows.chunk import Chunk
+from replaybank.protocol.schema.flags import Flags
+from replaybank.protocol.schema.roles import Roles, with_float_reward
+from replaybank.protocol.schema.schema import PREFIX_BYTES
 
 from .buffer import Buffer
-from .reading import check_reply_size
-from .store import Store
+from .readers.fields import check_reply_size
+from .storage.store import Store
 
 
 def prepare_append(buffer: Buffer, chunk: Chunk) -> Chunk:

@@ -3,16 +3,16 @@
 import math
 
 from replaybank.protocol.errors import InvalidRequest
-from replaybank.protocol.flags import Flags
-from replaybank.protocol.roles import Roles
-from replaybank.protocol.schema import Schema
-from replaybank.protocol.usual_names import is_inside_subtree
+from replaybank.protocol.schema.flags import Flags
+from replaybank.protocol.schema.roles import Roles
+from replaybank.protocol.schema.schema import Schema
+from replaybank.protocol.schema.usual_names import is_inside_subtree
 
-from .breaks import observation_pairs
-from .selectors import Priorities
+from .selectors.versions import VersionGate
+from .selectors.weighted import Priorities
 from .settings import Settings
-from .streams import Streams
-from .versions import VersionGate
+from .storage.breaks import observation_pairs
+from .storage.streams import Streams
 
 
 class Blueprint:

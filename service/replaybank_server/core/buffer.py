@@ -6,21 +6,21 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from replaybank.protocol.arrays import Array, require_prioritized
-from replaybank.protocol.chunk import Chunk
 from replaybank.protocol.errors import InvalidRequest, NotFound
 from replaybank.protocol.limits import MAX_BATCH_ROWS, MAX_REPLY_BYTES, MAX_SHARDS, SHARD_ID_BITS, format_size
-from replaybank.protocol.packer import Packer
-from replaybank.protocol.schema import Schema
+from replaybank.protocol.rows.chunk import Chunk
+from replaybank.protocol.rows.packer import Packer
+from replaybank.protocol.schema.schema import Schema
 
-from .limiter import Limiter
-from .n_step import NStep
-from .queue import Plan, Queue
-from .readers import Readers
-from .reading import Reply, check_reply_size, read_rows, read_windows
+from .deliveries import Readers
+from .readers.fields import Reply, check_reply_size, read_rows, read_windows
+from .readers.n_step import NStep
 from .receipts import Receipts
+from .selectors.versions import NO_FLOOR
 from .settings import Settings
-from .store import Store
-from .versions import NO_FLOOR
+from .storage.store import Store
+from .tables.limiter import Limiter
+from .tables.queue import Plan, Queue
 
 COUNTERS = ("appended", "sampled", "evicted", "updated", "stale", "overwritten", "passed_over", "unused", "cuts")
 

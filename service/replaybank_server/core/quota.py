@@ -1,15 +1,15 @@
 """One buffer's share of the memory budget."""
 
-from replaybank.protocol.chunk import Chunk
 from replaybank.protocol.errors import InvalidRequest, OutOfSpace
 from replaybank.protocol.limits import format_size
-from replaybank.protocol.schema import Schema
+from replaybank.protocol.rows.chunk import Chunk
+from replaybank.protocol.schema.schema import Schema
 
 from .blueprint import Blueprint
 from .buffer import Buffer
-from .memory import Budget
-from .store import Store
-from .streams import Streams
+from .storage.memory import Budget
+from .storage.store import Store
+from .storage.streams import Streams
 
 
 class Quota:

@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from replaybank.protocol.arrays import Array
-from replaybank.protocol.chunk import Chunk
-from replaybank.protocol.schema import Schema
-from replaybank.protocol.sheet import ENTRY, Sheet
+from replaybank.protocol.blocks.table import ENTRY, Sheet
+from replaybank.protocol.rows.chunk import Chunk
+from replaybank.protocol.schema.schema import Schema
 
 from ..core.kernels import copy_bytes, kernel, reads, writes
-from ..core.selectors import with_defaults
-from ..core.store import Store
+from ..core.selectors.weighted import with_defaults
+from ..core.storage.store import Store
 from .records import Kind, Records, record
 
 _NUMBERS = ("first", "rows", "head", "writer", "sequence")

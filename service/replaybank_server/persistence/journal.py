@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from replaybank.protocol.errors import OutOfSpace
-from replaybank.protocol.schema import Schema
+from replaybank.protocol.schema.schema import Schema
 
 from ..core.buffer import Buffer
 from ..core.settings import Settings

@@ -7,15 +7,15 @@ from pathlib import Path
 import numpy as np
 
 from replaybank.protocol.arrays import Array
-from replaybank.protocol.chunk import Chunk
 from replaybank.protocol.errors import InvalidRequest
-from replaybank.protocol.schema import decode_schema
+from replaybank.protocol.rows.chunk import Chunk
+from replaybank.protocol.schema.schema import decode_schema
 
 from ..core.buffer import Buffer, Wanted
-from ..core.inspection import check_structure
 from ..core.quota import Quota
 from ..core.settings import Settings
-from ..core.store import Store
+from ..core.storage.inspection import check_structure
+from ..core.storage.store import Store
 from . import snapshot, state
 from .appends import Appends, join_appends
 from .journal import Journal

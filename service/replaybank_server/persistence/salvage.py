@@ -8,14 +8,14 @@ from pathlib import Path
 import numpy as np
 
 from replaybank.protocol.arrays import Array
-from replaybank.protocol.chunk import Chunk
+from replaybank.protocol.blocks.table import ENTRY, Sheet
 from replaybank.protocol.errors import Conflict, NotFound
-from replaybank.protocol.sheet import ENTRY, Sheet
+from replaybank.protocol.rows.chunk import Chunk
 
 from ..core.buffer import Buffer
-from ..core.memory import Budget
-from ..core.queue import subset
 from ..core.quota import Quota
+from ..core.storage.memory import Budget
+from ..core.tables.queue import subset
 from .appends import append_record
 from .directory import DataDirectory
 from .journal import Journal

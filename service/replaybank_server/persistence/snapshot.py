@@ -12,10 +12,10 @@ from typing import Any
 
 import numpy as np
 
-from replaybank.protocol.chunk import Chunk
+from replaybank.protocol.rows.chunk import Chunk
 
-from ..core.store import Store
-from ..core.streams import ENDS_EPISODE, LINK, STOPS_RETURN
+from ..core.storage.store import Store
+from ..core.storage.streams import ENDS_EPISODE, LINK, STOPS_RETURN
 from .log import Log
 from .records import FORMAT, Kind, message_record, replace_file, sync_path, write_all
 from .state import Message

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from replaybank.protocol.schema import Schema
+from replaybank.protocol.schema.schema import Schema
 
-from ..core.breaks import Chaining
 from ..core.buffer import Buffer
+from ..core.storage.breaks import Chaining
 from .records import FORMAT
 
 Message = dict[str, Any]

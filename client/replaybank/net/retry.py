@@ -1,0 +1,117 @@
+"""When to ask again and when to give up. No I/O, so every way of sending shares it."""
+
+import logging
+import math
+import numbers
+import random
+import time
+from dataclasses import dataclass, field
+from http import HTTPStatus
+from typing import Any
+from urllib.parse import urlencode
+
+from ..protocol import errors, wire
+from .connection import Response
+
+logger = logging.getLogger("replaybank")
+
+# A long wait is made of requests this long, so that its reason reaches the caller's log and a dead server is noticed.
+WAIT_SLICE = 10.0
+_GATEWAY_FAILURES = (502, 503, 504)
+_STATUS_PHRASES = {status.value: status.phrase for status in HTTPStatus}
+
+Reply = dict[str, Any]
+
+
+@dataclass(slots=True)
+class Call:
+    """A request that is safe to send twice. `wait` is how long the server may hold it; None if it never does.
+
+    An `optional` one is given up quickly if other shards answer.
+    """
+
+    method: str
+    path: str
+    message: dict[str, Any] = field(default_factory=dict)
+    wait: float | None = None
+    optional: bool = False
+
+
+def checked_timeout(timeout: float | None) -> float:
+    if timeout is None:
+        return math.inf
+    if not isinstance(timeout, numbers.Real) or not timeout >= 0:
+        raise errors.InvalidRequest(f"timeout must be None or a number of seconds, not {timeout!r}")
+    return float(timeout)
+
+
+class Attempts:
+    """The attempts at one call. An unreachable server is retried for `patience` seconds."""
+
+    def __init__(self, call: Call, url: str, patience: float, silence: float | None = None) -> None:
+        self._call = call
+        self._url = url
+        self._patience = patience
+        self._started = self._logged_at = time.monotonic()
+        self._failing_since: float | None = None
+        self._failures = 0
+        self._waited = False
+        self._grace = silence or max(patience, 1.0)
+        self.silence = self._grace  # How long the current attempt may hear nothing.
+
+    def request(self) -> tuple[str, str, list[wire.Bytes]]:
+        call, message = self._call, self._call.message
+        if call.wait is not None:
+            elapsed = time.monotonic() - self._started if self._waited or self._failures else 0.0
+            timeout = min(max(call.wait - elapsed, 0.0), WAIT_SLICE)
+            message = {**message, "timeout": timeout}
+            if self._waited:
+                message["waited"] = elapsed
+                message.pop("update", None)  # The server applied it before it began to wait.
+            self.silence = timeout + self._grace
+        if call.method in ("GET", "DELETE"):
+            query = urlencode({name: value for name, value in message.items() if value is not None}, doseq=True)
+            return call.method, f"{call.path}?{query}", []
+        return call.method, call.path, wire.encode(message)
+
+    def accept(self, response: Response) -> Reply | None:
+        """The reply, or None to ask again at once. Raises the server's error, or ConnectionError to retry."""
+        if response.media_type != wire.MEDIA_TYPE:
+            # Nothing of the body is quoted: an error page may repeat the request's headers, token and all.
+            problem = f"HTTP {response.status} {_STATUS_PHRASES.get(response.status, '')}".strip()
+            if response.status in _GATEWAY_FAILURES:
+                raise ConnectionError(problem)
+            raise errors.Unavailable(f"{self._url} did not answer like a replaybank server: {problem}")
+        reply: Reply = wire.decode(response.body)
+        if response.status < 400:
+            return reply
+        error = errors.BY_NAME.get(reply["error"], errors.ReplayError)(reply["message"], response.status)
+        if isinstance(error, errors.Unavailable):
+            raise ConnectionError(str(error))
+        if isinstance(error, errors.Timeout) and self._call.wait is not None and not self._wait_is_over():
+            if time.monotonic() >= self._logged_at + WAIT_SLICE * 0.9:
+                self._logged_at = time.monotonic()
+                logger.warning("%s", error)
+            self._failing_since, self._failures, self._waited = None, 0, True
+            return None
+        raise error
+
+    def delay_after(self, failure: Exception, silent_for: float = 0.0) -> float:
+        """Seconds to sleep before the next attempt. Raises once the server counts as unavailable."""
+        now = time.monotonic()
+        if self._failing_since is None:
+            self._failing_since = now - silent_for
+        self._failures += 1
+        # One failure proves nothing: the server may just have closed an idle connection.
+        if self._failures == 1 and not silent_for:
+            return 0.0
+        left = self._failing_since + self._patience - now
+        if left <= 0 or self._wait_is_over() or "CERTIFICATE_VERIFY_FAILED" in str(failure):
+            hint = "; is `replaybank serve` running there?" * isinstance(failure, ConnectionRefusedError)
+            raise errors.Unavailable(f"cannot reach {self._url}: {failure}{hint}") from failure
+        if self._failures == 9 and WAIT_SLICE < left < math.inf:
+            logger.warning("cannot reach %s (%s); trying for another %.0f s", self._url, failure, left)
+        return min(left, 0.5, 0.005 * 2 ** min(self._failures, 8)) * random.SystemRandom().uniform(0.5, 1)
+
+    def _wait_is_over(self) -> bool:
+        return self._call.wait is not None and time.monotonic() - self._started >= self._call.wait - 0.002

@@ -1,0 +1,1 @@
+"""What the client must know of its own process: forks, signals and its command line."""

@@ -1,0 +1,1 @@
+"""Frames and values of variable length, which rows refer to by number."""

@@ -1,0 +1,1 @@
+"""Rows as they travel: packed on the way in, in columns on the way out."""

@@ -1,0 +1,97 @@
+"""Rows on their way to the server, packed one after another."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ..arrays import Array
+from ..blocks.table import Sheet
+from ..errors import InvalidRequest
+from ..schema.schema import PREFIX_BYTES, Group, Schema, decode_schema
+from .columns import frames_at, values_at
+
+NO_PRIORITY = float("nan")
+
+
+@dataclass(slots=True)
+class Chunk:
+    """The rows of one append. It needs no other message to be understood.
+
+    `rows` is uint8, one `schema.record` each. Frames and values of variable length are there as numbers, which count
+    from 1 into the sheet of their group.
+    """
+
+    schema: Schema
+    rows: Array
+    sheets: tuple[Sheet, ...] = ()
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    @property
+    def nbytes(self) -> int:
+        return self.rows.nbytes + sum(sheet.entries.nbytes + sheet.data.nbytes for sheet in self.sheets)
+
+    @property
+    def raw_bytes(self) -> int:
+        """The size once unpacked."""
+        size = len(self) * self.schema.raw_bytes
+        for group, sheet in zip(self.schema.groups, self.sheets, strict=True):
+            if not group.frame_bytes:
+                size += int(np.diff(sheet.starts(), prepend=0)[self.references(group)].sum())
+        return size
+
+    @property
+    def priorities(self) -> Array:
+        return self.rows.view(np.float64)[:, 0]
+
+    @property
+    def streams(self) -> Array:
+        return self.rows.view(np.int64)[:, 1]
+
+    @property
+    def sheets_by_kind(self) -> dict[int, Sheet]:
+        """By their groups' `frame_bytes`."""
+        return {group.frame_bytes: sheet for group, sheet in zip(self.schema.groups, self.sheets, strict=True)}
+
+    def column(self, name: str) -> Array:
+        return self.rows.view(self.schema.record)[name + "."][:, 0]
+
+    def references(self, group: Group) -> Array:
+        return self.rows[:, PREFIX_BYTES:].view(np.int32)[:, group.start : group.stop]
+
+    def to_message(self) -> dict[str, Any]:
+        message: dict[str, Any] = {"schema": self.schema.encoded, "rows": self.rows}
+        if self.sheets:
+            message["sheets"] = [sheet.to_message() for sheet in self.sheets]
+        return message
+
+    @classmethod
+    def from_message(cls, message: dict[str, Any]) -> "Chunk":
+        """Checks the form. The sheets' content is left to the server."""
+        encoded, rows, sheets = message.get("schema"), message.get("rows"), message.get("sheets", [])
+        if type(encoded) is not bytes or type(rows) is not np.ndarray or type(sheets) is not list:
+            raise InvalidRequest("a packed chunk needs 'schema' and 'rows'")
+        schema = decode_schema(encoded)
+        if rows.dtype != np.uint8 or rows.shape[1:] != (PREFIX_BYTES + schema.width,):
+            raise InvalidRequest("the packed rows do not match their schema")
+        if len(sheets) != len(schema.groups):
+            raise InvalidRequest("the packed sheets do not match their schema")
+        return cls(schema, rows, tuple(map(Sheet.from_message, sheets)))
+
+    def unpack(self) -> dict[str, Any]:
+        """The values by field name."""
+        values: dict[str, Any] = {name: self.column(name) for name in self.schema.columns}
+        for group, sheet in zip(self.schema.groups, self.sheets, strict=True):
+            starts = sheet.starts()
+            if group.frame_bytes:
+                frames = sheet.frames(np.arange(len(sheet.entries)), starts, group.frame_bytes)
+            for column in group.columns:
+                numbers = values[column.name]
+                values[column.name] = (
+                    frames_at(frames, numbers, column)
+                    if column.stack
+                    else values_at(sheet.data, starts, numbers, column)
+                )
+        return values

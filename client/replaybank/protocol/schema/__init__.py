@@ -1,0 +1,1 @@
+"""A buffer's fields, and the roles that they have."""

@@ -1,0 +1,1 @@
+"""The learner's side: batches that are asked for ahead, and given back."""

@@ -1,0 +1,322 @@
+"""The learner's loop: requests are sent ahead, and priority updates ride on them."""
+
+import logging
+import queue
+import sys
+import threading
+import time
+import weakref
+from collections import deque
+from collections.abc import Callable
+from typing import Any, Self
+
+import numpy as np
+
+from ..batch import Batch
+from ..calls.rows import BufferCalls, PriorityUpdate, Sender
+from ..calls.sampling import Sampler
+from ..calls.steps import ask_one
+from ..net.driver import GOODBYE_SECONDS, Driver, Running
+from ..net.retry import Call, Reply
+from ..process.forks import restart_in_children
+from ..process.interruptions import in_signal_or_exit_handler, is_held_by_this_thread
+from ..protocol.arrays import Array
+from ..protocol.errors import InvalidRequest, ReplayError, Timeout
+from .deliveries import acknowledgement, give_back, numbered
+from .origin import Origin
+
+logger = logging.getLogger("replaybank")
+
+# A smaller batch waits in the socket's buffer and is decoded faster than a thread could hand it over.
+_THREAD_BYTES = 2**22
+# Nor does a thread help a learner whose own step is too short to hide anything behind.
+_THREAD_STEP_SECONDS = 0.001
+_RECEIVERS = 2
+_POLL_SECONDS = 0.1
+
+
+class Batches:
+    """An endless iterator of `Batch`. It goes on after an error, and sends its last updates when closed or dropped.
+
+    A queue's batch is acknowledged by asking for the next, or by a close with no exception or signal behind it.
+    Otherwise it goes back.
+    """
+
+    def __init__(self, driver: Driver, calls: BufferCalls, sampler: Sampler, call: Call, prefetch: int) -> None:
+        # Batches refer to the pipeline, not to us, so leaving a `for` loop drops us even while its batch lives on.
+        self._pipeline = _Pipeline(driver, calls, sampler, call, prefetch)
+        weakref.finalize(self, self._pipeline.abort)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Batches, self._pipeline.arguments()
+
+    def __iter__(self) -> "Batches":
+        return _QueueLoop(self) if self._pipeline.is_queue else self
+
+    def __next__(self) -> Batch:
+        return self._pipeline.next()
+
+    @property
+    def min_version(self) -> int | None:
+        """May be raised between batches. Batches that were requested under another bound are dropped."""
+        return self._pipeline.call.message.get("min_version")
+
+    @min_version.setter
+    def min_version(self, version: int | None) -> None:
+        if version != self.min_version:
+            self._pipeline.change(min_version=version)
+
+    def close(self) -> None:
+        self._pipeline.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *exception: object) -> None:
+        if kind is None:
+            self._pipeline.close()
+        else:
+            self._pipeline.abort()
+
+
+class _QueueLoop(Batches):
+    """`yield from` closes its iterator when the generator is dropped, which is no sign that the batch was finished."""
+
+    def __init__(self, batches: Batches) -> None:
+        self._batches = batches  # Which would be stopped if it were dropped.
+        self._pipeline = batches._pipeline
+
+    def __iter__(self) -> Self:
+        return self
+
+    def close(self) -> None:
+        self._pipeline.abort()
+
+
+class _Ahead:
+    """One batch that was asked for. A large one is received and decoded by a thread, during the learner's step."""
+
+    def __init__(self, running: Running[Reply], update: PriorityUpdate | None, make: Callable[[Reply], Batch]) -> None:
+        self.update = update
+        self._running = running
+        self._make = make
+        self._outcome: queue.SimpleQueue[Batch | Exception] | None = None
+        self._abandoned = False
+
+    def hand_to(self, jobs: "queue.SimpleQueue[_Ahead | None]") -> None:
+        self._outcome = queue.SimpleQueue()
+        jobs.put(self)
+
+    def batch(self) -> Batch | None:
+        """None if it has not come within a moment."""
+        if self._outcome is None:
+            return self._poll()
+        try:
+            outcome = self._outcome.get(timeout=_POLL_SECONDS)
+        except queue.Empty:
+            return None
+        if isinstance(outcome, Exception):
+            raise outcome
+        return outcome
+
+    def abandon(self) -> None:
+        self._abandoned = True
+        if self._outcome is None:
+            self._running.abandon()
+
+    def receive(self) -> None:
+        assert self._outcome is not None
+        try:
+            while not self._abandoned:
+                if (batch := self._poll()) is not None:
+                    return self._outcome.put(batch)
+        except Exception as error:
+            self._outcome.put(error)
+        self._running.abandon()
+
+    def _poll(self) -> Batch | None:
+        if not self._running.done:
+            self._running.advance(_POLL_SECONDS)
+        return self._make(self._running.finish()) if self._running.done else None
+
+
+def _receive(jobs: "queue.SimpleQueue[_Ahead | None]") -> None:
+    while job := jobs.get():
+        job.receive()
+        del job  # Or it would keep its batch until the next one is asked for.
+    jobs.put(None)
+
+
+class _Pipeline:
+    def __init__(self, driver: Driver, calls: BufferCalls, sampler: Sampler, call: Call, prefetch: int) -> None:
+        self.call = call
+        self._driver = driver
+        self._calls = calls
+        self._sampler = sampler
+        self._origin = Origin(driver.transports, calls)
+        self.is_queue = calls.kind == "queue"
+        self._prefetch = prefetch
+        self._closed = False
+        self._start_afresh()
+        restart_in_children(self)
+
+    def arguments(self) -> tuple[Any, ...]:
+        return self._driver, self._calls, self._sampler, self.call, self._prefetch
+
+    def _start_afresh(self) -> None:
+        self._in_flight: deque[_Ahead] = deque()
+        self._updates: deque[PriorityUpdate] = deque()
+        self._unanswered: deque[PriorityUpdate] = deque()  # Numbered, so that sending them again does no harm.
+        self._sender = Sender()
+        self._reader = Sender()  # Its sequence counts the batches that the learner got.
+        self._is_in_hand = False  # Whether the learner may still be working on the last of those.
+        self._handled_error: BaseException | None = None  # The one that was being handled when it got that one.
+        self._left_at, self._has_long_step = 0.0, True
+        self._lock = threading.RLock()
+        self._jobs: queue.SimpleQueue[_Ahead | None] | None = None
+
+    def next(self) -> Batch:
+        batch = None
+        try:
+            with self._lock:
+                batch = self._wait_for_batch()
+            if batch is not None:
+                return batch
+        except BaseException:
+            if batch is not None:  # A Ctrl-C at the last moment.
+                self._recall()
+                self._give_back(self._reader.sequence - 1)
+            raise
+        self.abort()  # For a signal handler that could only ask for it.
+        raise StopIteration
+
+    def _wait_for_batch(self) -> Batch | None:
+        """None once closed."""
+        self._is_in_hand = False
+        asked_earlier = bool(self._in_flight)
+        self._has_long_step = time.monotonic() - self._left_at >= _THREAD_STEP_SECONDS
+        while not self._closed:
+            received = self._reader.sequence
+            try:
+                if (batch := self._advance()) is not None:
+                    self._handled_error, self._is_in_hand = sys.exception(), True
+                    return batch
+            except BaseException as error:
+                if isinstance(error, InvalidRequest) and self._in_flight:
+                    self._in_flight[0].update = None  # It may be what was refused.
+                self._recall()
+                self._give_back(received)
+                # The timeout of a request that was sent ahead ran during the learner's own step.
+                if not (asked_earlier and isinstance(error, Timeout)):
+                    raise
+                asked_earlier = False
+        return None
+
+    def _advance(self) -> Batch | None:
+        self._request(max(self._prefetch, 1))
+        batch = self._in_flight[0].batch()
+        if batch is not None:
+            self._in_flight.popleft()
+            self._reader.sequence += 1
+            self.is_queue = batch.probabilities is None  # The buffer may have been replaced since we last looked.
+            if self._jobs is None and self._prefetch and batch.nbytes >= _THREAD_BYTES:
+                self._start_receivers()
+            self._request(self._prefetch)
+            self._left_at = time.monotonic()
+        return batch
+
+    def change(self, **options: Any) -> None:
+        with self._lock:
+            if self._recall():
+                self._give_back(self._reader.sequence)
+            self.call = Call("POST", self.call.path, self.call.message | options, self.call.wait)
+
+    def close(self) -> None:
+        """If it raises, it may be called again."""
+        self._stop(is_clean=not (self.is_queue and self._was_learner_interrupted()), patience=None)
+
+    def abort(self) -> None:
+        try:
+            self._stop(is_clean=False, patience=min(self._driver.transports[0].patience, GOODBYE_SECONDS))
+        except ReplayError as error:
+            logger.info("the last updates for buffer '%s' were not sent: %s", self._calls.name, error)
+
+    def _was_learner_interrupted(self) -> bool:
+        """As when `close` stands in a `finally`, in a handler for SIGTERM or in `atexit`."""
+        error = sys.exception()
+        return (error is not None and error is not self._handled_error) or in_signal_or_exit_handler()
+
+    def _stop(self, *, is_clean: bool, patience: float | None) -> None:
+        self._closed = True  # Before the lock, which a thread that waits for a batch holds until it sees this.
+        if is_held_by_this_thread(self._lock):
+            return  # This is a signal handler, and the call that it has interrupted does the rest.
+        with self._lock:
+            self._close_reader(is_clean=is_clean)
+            if self._jobs:
+                self._jobs.put(None)
+            while update := self._take_updates():
+                self._unanswered.appendleft(update)
+                self._driver.run(self._calls.send_priorities(update), patience)
+                self._unanswered.popleft()
+
+    def _close_reader(self, *, is_clean: bool) -> None:
+        had_requests, received = self._recall(), self._reader.sequence
+        has_lease = self.is_queue and received > 0
+        if has_lease and is_clean:
+            self._is_in_hand = False
+            self._driver.run(ask_one(0, acknowledgement(self._calls, self._reader, received)))
+            self._reader.renew()
+        elif has_lease and self._is_in_hand:
+            logger.warning(
+                "an unfinished batch goes back to queue '%s'; a finished one is acknowledged by asking for the next, "
+                "or by leaving `with queue.batches(...)`",
+                self._calls.name,
+            )
+            self._give_back(received - 1)
+        elif has_lease or had_requests:
+            self._give_back(received)
+
+    def _give_back(self, kept: int) -> None:
+        self._is_in_hand = False
+        give_back(self._driver.transports[0], self._calls, self._reader, kept)
+
+    def _batch(self, reply: Reply) -> Batch:
+        return Batch(reply, self._update, self._origin)
+
+    def _update(self, ids: Array, priorities: Any) -> None:
+        self._updates.append(self._calls.priority_update(ids, priorities))
+        if self._closed:
+            self.close()
+
+    def _request(self, count: int) -> None:
+        while len(self._in_flight) < count:
+            update, call = self._take_updates(), numbered(self.call, self._reader, len(self._in_flight))
+            ahead = _Ahead(Running(self._driver, self._sampler.sample(call, update)), update, self._batch)
+            self._in_flight.append(ahead)
+            if self._jobs and self._has_long_step:
+                ahead.hand_to(self._jobs)
+
+    def _start_receivers(self) -> None:
+        self._jobs = queue.SimpleQueue()
+        for _ in range(min(self._prefetch, _RECEIVERS)):
+            threading.Thread(target=_receive, args=(self._jobs,), name="replaybank-prefetch", daemon=True).start()
+
+    def _recall(self) -> bool:
+        """Abandons the requests in flight, if any, and takes back their updates, which the server may not have seen."""
+        had_requests = bool(self._in_flight)
+        while self._in_flight:
+            ahead = self._in_flight.pop()
+            ahead.abandon()
+            if ahead.update:
+                self._unanswered.appendleft(ahead.update)
+        return had_requests
+
+    def _take_updates(self) -> PriorityUpdate | None:
+        if self._unanswered or not self._updates:
+            return self._unanswered.popleft() if self._unanswered else None
+        update, *more = [self._updates.popleft() for _ in range(len(self._updates))]
+        if more:
+            update = {part: np.concatenate([update[part], *(later[part] for later in more)]) for part in update}
+        self._sender.sequence += 1
+        update["order"] = self._sender.id, self._sender.sequence
+        return update

@@ -1,0 +1,1 @@
+"""Bodies as packed bytes, msgpack or JSON."""

@@ -1,0 +1,1 @@
+"""What comes with each drawn row."""

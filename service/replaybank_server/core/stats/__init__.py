@@ -1,0 +1,1 @@
+"""What `info`, the metrics and the dashboard show. Looking changes nothing."""

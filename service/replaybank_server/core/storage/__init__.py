@@ -1,0 +1,1 @@
+"""Rows in memory, with their blocks and their streams."""

@@ -1,0 +1,1 @@
+"""What a buffer holds, and what leaves it."""

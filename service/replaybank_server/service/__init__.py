@@ -1,0 +1,1 @@
+"""Names, waiting, and the order in which a change is logged and applied."""

@@ -1,0 +1,242 @@
+"""What recovery gives, against the buffer that wrote the files."""
+
+import asyncio
+import itertools
+import os
+import shutil
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+import replaybank as rb
+from banks import CALLER, SETTINGS, OpenBank, act, chunk_of, contents, create
+from checks import numbered
+from replaybank_server.core.buffer import Wanted
+from replaybank_server.core.deliveries import Turn
+from replaybank_server.core.settings import Settings
+from replaybank_server.persistence.salvage import salvage
+from stored import episodes
+from stored.sample import check
+
+SEEDS = int(os.environ.get("RECOVERY_SEEDS", 6))
+
+
+@pytest.fixture(autouse=True)
+def small_segments(monkeypatch):
+    monkeypatch.setattr("replaybank_server.persistence.journal.SEGMENT_BYTES", 5000)
+    monkeypatch.setattr("replaybank_server.persistence.snapshot._SLICE_BYTES", 1000)
+    monkeypatch.setattr("os.fsync", lambda descriptor: None)
+
+
+@pytest.fixture(autouse=True)
+def no_threads_or_clock(monkeypatch):
+    """The seed alone decides how changes and disk work interleave."""
+
+    async def in_a_later_turn(function, *arguments, **options):
+        await asyncio.sleep(0)
+        result = function(*arguments, **options)
+        await asyncio.sleep(0)
+        return result
+
+    clock = SimpleNamespace(monotonic=itertools.count(step=0.1).__next__)
+    monkeypatch.setattr("asyncio.to_thread", in_a_later_turn)
+    monkeypatch.setattr("replaybank_server.persistence.journal.time", clock)
+    monkeypatch.setattr("replaybank_server.persistence.snapshot.time", clock)
+
+
+async def live(bank, settings, rng, actions):
+    hosted = create(bank, settings)
+    for _ in range(actions):
+        await act(hosted, rng)
+        if rng.random() < 0.03 and hosted.buffer.store and not hosted.buffer.queue:
+            compaction = asyncio.create_task(hosted.journal.compact())
+            while not compaction.done():  # The buffer changes under the snapshot.
+                await asyncio.sleep(0)
+                if rng.random() < 0.3:
+                    await act(hosted, rng)
+            compaction.result()
+        elif rng.random() < 0.1:
+            await hosted.journal.keep_up()
+    await hosted.journal.keep_up(closing=True)
+    return contents(hosted.buffer)
+
+
+@pytest.mark.parametrize("settings", SETTINGS)
+@pytest.mark.parametrize("seed", range(SEEDS))
+def test_recovery_gives_the_same_buffer(tmp_path, settings, seed):
+    rng, expected = np.random.default_rng(seed), None
+    for _ in range(8):
+        with OpenBank(tmp_path) as bank:
+            assert not bank.unreadable
+            if expected:
+                np.testing.assert_equal(contents(bank.hosted["a"].buffer), expected)
+            expected = asyncio.run(live(bank, settings, rng, rng.integers(1, 80)))
+    assert len(list(tmp_path.glob("buffers/*/*"))) < 12
+
+
+def test_a_priority_given_with_a_step_outlives_an_older_checkpoint(tmp_path):
+    async def append(hosted, priority):
+        chunk = chunk_of({"terminated": [False]})
+        chunk.streams[:], chunk.priorities[:] = 4, priority
+        return (await hosted.append(chunk, 0, 0, CALLER))["first_id"]
+
+    async def write(hosted):
+        unfinished = await append(hosted, np.nan)
+        hosted.update_priorities(np.array([unfinished]), np.array([6.8]))
+        await hosted.journal.keep_up(closing=True)
+        await append(hosted, 0.5)
+        await hosted.journal.keep_up(closing=True)
+
+    with OpenBank(tmp_path) as bank:
+        asyncio.run(write(create(bank, {"capacity": 9, "kind": "prioritized", "sequences": {"length": 2}})))
+        assert contents(bank.hosted["a"].buffer)["priorities"][0] == 0.5
+    with OpenBank(tmp_path) as bank:
+        assert contents(bank.hosted["a"].buffer)["priorities"][0] == 0.5
+
+
+def history(path, settings, actions):
+    """The buffer's contents after each change, none of which is synced."""
+
+    async def run(hosted, rng):
+        states = [None]
+        for _ in range(actions):
+            await act(hosted, rng)
+            states.append(hosted.buffer.store and contents(hosted.buffer)["ids"].tolist())
+        return states
+
+    with OpenBank(path) as bank:
+        return asyncio.run(run(create(bank, settings), np.random.default_rng(0)))
+
+
+@pytest.mark.parametrize("zeros", [False, True])
+def test_a_power_cut_leaves_an_earlier_state(tmp_path, zeros):
+    states = history(tmp_path / "whole", SETTINGS[0], 40)
+    segments = sorted(path.relative_to(tmp_path / "whole") for path in tmp_path.glob("whole/buffers/*/*.new"))
+    assert len(segments) > 2
+    rng = np.random.default_rng(0)
+    for trial in range(60):
+        copy = shutil.copytree(tmp_path / "whole", tmp_path / str(trial))
+        path = copy / (segments[-1] if zeros else rng.choice(segments))
+        data = path.read_bytes()
+        kept = rng.integers(len(data)) // 512 * 512 if zeros else rng.integers(len(data))
+        path.write_bytes(data[:kept] + bytes(len(data) - kept) * zeros)
+        with OpenBank(copy) as bank:
+            assert not bank.unreadable
+            buffer = bank.hosted["a"].buffer if bank.hosted else None
+            assert buffer is None or buffer.store is None or contents(buffer)["ids"].tolist() in [[], *states]
+
+
+@pytest.mark.parametrize("settings", SETTINGS)
+def test_any_damage_is_noticed_and_can_be_salvaged(tmp_path, settings):
+    rng = np.random.default_rng(1)
+    with OpenBank(tmp_path / "whole") as bank:
+        expected = asyncio.run(live(bank, settings, rng, 150))
+    names = sorted(path.relative_to(tmp_path / "whole") for path in tmp_path.glob("whole/buffers/*/*"))
+    salvaged = 0
+    for trial in range(25):
+        copy = shutil.copytree(tmp_path / "whole", tmp_path / str(trial))
+        path = copy / rng.choice(names)
+        data = bytearray(path.read_bytes())
+        data[rng.integers(len(data))] ^= 1 << rng.integers(8)
+        path.write_bytes(data)
+        with (opened := OpenBank(copy)) as bank:
+            assert str(path) in bank.unreadable["a"] and path.read_bytes() == data
+            salvage(opened.data, "a", 10**8)
+        with OpenBank(copy) as bank:
+            salvaged += len(contents(bank.hosted["a"].buffer)["ids"])
+    assert salvaged >= 25 / 2 * len(expected["ids"])
+
+
+def test_a_missing_segment_is_noticed(tmp_path):
+    history(tmp_path / "whole", {"capacity": 1000}, 25)
+    for path in tmp_path.glob("whole/buffers/*/*.new"):
+        path.rename(path.with_suffix(".log"))
+    for trial, name in enumerate(sorted(tmp_path.glob("whole/buffers/*/*.log"))[:-1]):
+        copy = shutil.copytree(tmp_path / "whole", tmp_path / str(trial))
+        (copy / name.relative_to(tmp_path / "whole")).unlink()
+        with OpenBank(copy) as bank:
+            assert "missing" in bank.unreadable["a"]
+    assert trial > 0
+
+
+def test_the_committed_sample_of_each_format_opens(tmp_path):
+    samples = list(Path(__file__).parents[1].glob("stored/format-*"))
+    assert samples
+    for sample in samples:
+        check(shutil.copytree(sample, tmp_path / sample.name))
+
+
+def test_rows_that_the_first_release_linked_stop_at_today_s_flags(tmp_path):
+    episodes.check(shutil.copytree(Path(__file__).parents[1] / "stored" / "episodes-1", tmp_path / "data"))
+
+
+def flip_and_salvage(directory, path, offset):
+    data = bytearray(path.read_bytes())
+    data[offset] ^= 1
+    path.write_bytes(data)
+    with (opened := OpenBank(directory)):
+        salvage(opened.data, "a", 10**8)
+
+
+def test_salvage_keeps_the_rows_on_both_sides_of_a_damaged_snapshot_record(tmp_path):
+    async def write(hosted):
+        await hosted.append(chunk_of(numbered(1000)), 0, 0, CALLER)
+        await hosted.journal.compact()
+
+    with OpenBank(tmp_path) as bank:
+        asyncio.run(write(create(bank, {"capacity": 1000})))
+    (path,) = tmp_path.glob("buffers/*/*.snapshot")
+    flip_and_salvage(tmp_path, path, path.stat().st_size * 3 // 4)
+    with OpenBank(tmp_path) as bank:
+        rows = contents(bank.hosted["a"].buffer)["rows"]["n"]
+    assert len(rows) > 950 and (rows[0], rows[-1]) == (0, 999) and np.all(np.diff(rows) > 0)
+
+
+def test_salvage_invents_no_rows_for_a_queue(tmp_path):
+    async def write(hosted):
+        for first in (1, 4, 7):
+            await hosted.append(chunk_of(numbered(first, first + 3)), 0, 0, CALLER)
+        await hosted.sample(Wanted(7), CALLER, Turn(1, 1))
+
+    with OpenBank(tmp_path) as bank:
+        asyncio.run(write(create(bank, {"capacity": 9, "kind": "queue"})))
+    (path,) = tmp_path.glob("buffers/*/*")
+    flip_and_salvage(tmp_path, path, path.read_bytes().index(bytes(8) + np.int64(5).tobytes()))
+    with OpenBank(tmp_path) as bank:
+        reply = asyncio.run(bank.hosted["a"].sample(Wanted(6), CALLER))
+    assert rb.Batch(reply, None)["n"].tolist() == [1, 2, 3, 7, 8, 9]
+
+
+def test_a_later_format_is_left_alone(tmp_path, monkeypatch):
+    with monkeypatch.context() as later, OpenBank(tmp_path) as bank:
+        later.setattr("replaybank_server.persistence.log.FORMAT", 2)
+        create(bank, {"capacity": 9})
+    with (opened := OpenBank(tmp_path)) as bank:
+        assert "later release" in bank.unreadable["a"] and "salvage" not in bank.unreadable["a"]
+        with pytest.raises(rb.Conflict, match="later release"):
+            salvage(opened.data, "a", 10**8)
+
+
+def test_shared_blocks_do_not_make_compaction_endless(tmp_path):
+    async def write(hosted):
+        await hosted.append(chunk_of({"text": [bytes([n % 9]) * 2000 for n in range(300)]}), 0, 0, CALLER)
+        await hosted.journal.compact()
+        number = hosted.journal.log.number
+        assert hosted.journal.disk_bytes > 5 * hosted.buffer.store.stored_bytes
+        await hosted.journal.keep_up()
+        assert hosted.journal.log.number == number
+
+    with OpenBank(tmp_path) as bank:
+        asyncio.run(write(create(bank, {"capacity": 300})))
+
+
+def test_roles_with_the_empty_next_that_an_old_pydantic_made_still_open(tmp_path, monkeypatch):
+    describe = Settings.describe
+    with monkeypatch.context() as old, OpenBank(tmp_path) as bank:
+        old.setattr(Settings, "describe", lambda settings: describe(settings) | {"roles": {"reward": "n", "next": []}})
+        asyncio.run(create(bank, {"capacity": 9}).append(chunk_of(numbered(2)), 0, 0, CALLER))
+    with OpenBank(tmp_path) as bank:
+        buffer = bank.hosted["a"].buffer
+        assert (buffer.size, buffer.settings.roles) == (2, {"reward": "n"})

@@ -1,0 +1,184 @@
+import asyncio
+import socket
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import replaybank as rb
+from checks import numbered
+from replaybank_server.api.http.backpressure import Allowance, Turnstile
+from replaybank_server.core import receipts
+from replaybank_server.core.storage import streams
+from replaybank_server.core.tables.queue import Plan, Queue
+from servers import eventually, waiting
+
+
+@pytest.fixture
+def impatient(serve, tmp_path):
+    """A server that drops a stalled connection at its second look."""
+    (tmp_path / "sitecustomize.py").write_text(
+        "import sys\n"
+        "if 'replaybank_server' in sys.orig_argv:\n"
+        "    from replaybank_server import server\n"
+        "    from replaybank_server.api import connections\n"
+        "    server._SWEEP_SECONDS, connections.STALL_SECONDS = 1, 0\n"
+    )
+    return serve("--max-body=20MB", "--max-memory=200MB", env={"PYTHONPATH": str(tmp_path)})
+
+
+def test_stalled_callers_are_dropped_but_waiting_ones_are_not(impatient):
+    client = rb.connect(impatient.url)
+    client.create("big", capacity=1, min_size=1).append({"x": np.zeros((1, 10**6))})
+    empty = client.create("empty", capacity=1)
+    head = "POST /v1/buffers/big/{} HTTP/1.1\r\nhost: localhost\r\ncontent-type: application/json\r\n"
+    head += "accept: application/msgpack\r\ncontent-length: {}\r\n\r\n"
+    starts = ["", "GET /hea", head.format("append", 10**7) + "{", head.format("sample", 17) + '{"batch_size": 9}']
+    with ThreadPoolExecutor() as pool:
+        patient = pool.submit(empty.sample, 1)
+        stalled = [socket.create_connection(("127.0.0.1", impatient.port), timeout=30) for _ in starts]
+        for connection, start in zip(stalled, starts, strict=True):
+            connection.sendall(start.encode())
+        assert stalled[-1].recv(12) == b"HTTP/1.1 200"
+        with pytest.raises(rb.Unavailable, match="large replies"):
+            client.buffer("big").sample(1, timeout=0)
+        assert len(client.buffer("big").sample(1)) == 1  # Once the reader that stalled has been dropped.
+        for connection in stalled[:-1]:
+            assert connection.recv(1) == b""
+        assert waiting(empty) == 1
+        empty.append(numbered(1))
+        patient.result()
+
+
+def test_endless_headers_end_the_connection(http):
+    with socket.create_connection(("127.0.0.1", http.base_url.port), timeout=20) as connection:
+        connection.sendall(b"GET /healthz HTTP/1.1\r\nx: ")
+        with pytest.raises(ConnectionError):
+            for _ in range(100):
+                connection.sendall(b"x" * 2**20)
+
+
+@pytest.mark.parametrize(
+    ("media_type", "body", "complaint"),
+    [
+        ("application/json", b" " * (2**24 + 1), "JSON's limit"),
+        ("application/msgpack", b"\xdd\0\x20\0\0" + b"\x90" * 2**21, "over 4,194,304 values"),
+    ],
+    ids=["json", "msgpack"],
+)
+def test_a_small_body_cannot_stand_for_huge_objects(circular, http, media_type, body, complaint):
+    headers = {"content-type": media_type, "accept": "application/json"}
+    assert (
+        complaint in http.post(f"/v1/buffers/{circular().name}/append", content=body, headers=headers).json()["message"]
+    )
+
+
+def test_limits_on_rows_fields_and_nesting(circular):
+    nested = {"x": [1]}
+    for _ in range(16):
+        nested = {"x": nested}
+    for rows, complaint in [
+        (nested, "limit of 16"),
+        ({str(n): [1] for n in range(1025)}, "1 to 1024 fields"),
+        ({"x": np.zeros((2**30, 0))}, "rows are over the limit"),
+    ]:
+        with pytest.raises(rb.InvalidRequest, match=complaint):
+            circular().append(rows)
+
+
+def test_the_limit_on_buffers(client):
+    for n in range(1024):
+        client.create(str(n), capacity=1)
+    with pytest.raises(rb.OutOfSpace, match="limit of 1024 buffers"):
+        client.create("more", capacity=1)
+
+
+def test_the_limits_on_writers_streams_and_readers(monkeypatch):
+    monkeypatch.setattr(receipts, "MAX_WRITERS", 2)
+    table = receipts.Receipts()
+    for writer in (1, 2):
+        table.record(writer, 1, 0, 1)
+    with pytest.raises(rb.OutOfSpace, match="limit of 2 writers"):
+        table.find(3, 1)
+    monkeypatch.setattr(receipts, "_FORGET_SECONDS", -5)
+    assert table.find(3, 1) is None and table.find(1, 1)
+
+    monkeypatch.setattr(streams, "MAX_STREAMS", 40)
+    lanes = streams.Streams(30, None)
+    for first in range(0, 300, 10):  # Streams whose rows are gone make room.
+        keys = np.arange(first + 1, first + 11) << 2
+        lanes.check_room(keys, max(first - 30, 0))
+        lanes.link(keys, np.zeros(10, np.uint8), np.zeros(10), first, max(first - 20, 0))
+    assert len(lanes.state()["keys"]) <= 80
+    with pytest.raises(rb.OutOfSpace, match="limit of 40 streams"):
+        lanes.check_room(np.arange(1000, 1011) << 2, 270)
+
+    monkeypatch.setattr("replaybank_server.core.tables.queue.MAX_READERS", 1)
+    queue = Queue()
+    queue.take(Plan([], [], 0, 0), 1, 1)
+    with pytest.raises(rb.OutOfSpace, match="limit of 1 readers"):
+        queue.repeat(2, 1)
+
+
+def test_frames_that_outgrow_the_budget_are_refused_and_lose_nothing():
+    noise = np.random.default_rng(0).integers(256, size=(30, 1000, 100), dtype=np.uint8)
+    with rb.local(max_memory="2MB") as client:
+        buffer = client.create("a", capacity=100)
+        buffer.append({"image": noise[:15]})
+        with pytest.raises(rb.OutOfSpace, match=r"max-memory of 2 MB.*max_bytes"):
+            buffer.append({"image": noise[15:]})
+        assert np.array_equal(buffer.at(slice(None))["image"], noise[:15])
+        buffer.clear()
+        assert len(buffer.append({"image": noise[15:]})) == 15
+
+
+def test_refusals_for_size_name_what_to_change():
+    with rb.local(max_memory="2MB", max_body="100kB") as client:
+        with pytest.raises(rb.InvalidRequest, match="max-body of 100 kB: it has to fit one request"):
+            client.publish("policy", np.zeros(50_000))
+        with pytest.raises(rb.OutOfSpace, match="max_bytes is set aside at once"):
+            client.create("a", capacity=9, max_bytes="2.001MB", schema={"text": rb.Field(dtype=str)})
+        client.create("b", capacity=9, max_bytes="1.999MB", schema={"text": rb.Field(dtype=str)})
+        with pytest.raises(rb.OutOfSpace, match="so 15 kB are lacking"):
+            client.create("c", capacity=1000)
+
+
+def test_appends_pass_in_order_a_few_at_a_time():
+    async def main():
+        turnstile, passed, seen = Turnstile(), [], []
+
+        async def append(n):
+            await turnstile.enter()
+            passed.append(n)
+
+        tasks = [asyncio.create_task(append(n)) for n in range(30)]
+        while len(passed) < 30:
+            await asyncio.sleep(0)
+            seen.append(len(passed))
+        assert passed == list(range(len(tasks))) and max(np.diff([0, *seen])) == 4
+
+    asyncio.run(main())
+
+
+def test_large_bodies_wait_for_room():
+    async def main():
+        allowance = Allowance(10)
+        await allowance.reserve(6)
+        second = asyncio.create_task(allowance.reserve(6))
+        await asyncio.sleep(0.01)
+        assert not second.done()
+        allowance.release(6)
+        await second
+
+    asyncio.run(main())
+
+
+def test_waiting_appends_keep_nobody_out():
+    rows = {"x": np.zeros((1, 100_000))}
+    with rb.local(max_body="1MB", max_memory="20MB") as client, ThreadPoolExecutor(6) as pool:
+        queue, other = client.create("q", capacity=1, kind="queue"), client.create("other", capacity=1)
+        appends = [pool.submit(queue.append, rows) for _ in range(6)]
+        eventually(lambda: waiting(queue) == 2)
+        assert client.publish("policy", rows) == 1 and len(other.append(rows, timeout=0)) == 1
+        assert sum(append.done() for append in appends) == 1
+        assert sum(len(queue.sample(1)) for _ in appends) == 6
