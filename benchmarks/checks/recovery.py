@@ -16,7 +16,7 @@ from replaybank.protocol.rows.packer import Packer
 from replaybank.protocol.schema.roles import first_schema
 from replaybank_server.core.settings import Settings
 from replaybank_server.persistence.directory import DataDirectory
-from replaybank_server.service.catalog import Bank
+from replaybank_server.service.catalog import Catalog
 
 _ROWS = 1_000_000
 
@@ -40,12 +40,14 @@ def _one_row_at_a_time(directory: str) -> None:
     """By the server's own code, but without a million HTTP requests. A hundred writers take turns."""
     rows, folder = data.state_rows(1), DataDirectory(Path(directory))
     chunk = Packer(first_schema(rows, None, batched=True)).pack_chunk(rows)
-    hosted = Bank(folder, 10**9, 10**6).create("a", Settings(capacity=_ROWS, kind="prioritized"), None, "error", None)
+    service = Catalog(folder, 10**9, 10**6).create(
+        "a", Settings(capacity=_ROWS, kind="prioritized"), None, "error", None
+    )
 
     async def write() -> None:
         for n in range(_ROWS):
             chunk.streams[:] = (n % 100 + 1) << 2
-            await hosted.append(chunk, n % 100 + 1, n + 1, None)
+            await service.append(chunk, n % 100 + 1, n + 1, None)
 
     asyncio.run(write())
     folder.close()

@@ -25,9 +25,9 @@ from .reading.origin import Origin
 
 
 class _AsyncDriver:
-    def __init__(self, address: Address, patience: float) -> None:
+    def __init__(self, address: Address, retry_seconds: float) -> None:
         self.url = address.url
-        self.blocking = Transport(address, patience)  # For what has to go on when a task or its loop has ended.
+        self.blocking = Transport(address, retry_seconds)  # For what has to go on when a task or its loop has ended.
         # The bare transport: a client would add to each call, and let a proxy variable divert the rows.
         self.http = httpx.AsyncHTTPTransport(
             verify=tls_context(address.ca_file) if address.tls else False,
@@ -48,7 +48,7 @@ class _AsyncDriver:
                 return stop.value
 
     async def _call(self, call: Call) -> Reply:
-        attempts = Attempts(call, self.url, self.blocking.patience)
+        attempts = Attempts(call, self.url, self.blocking.retry_seconds)
         while True:
             try:
                 response = await self._send(*attempts.request(), attempts)
@@ -139,9 +139,9 @@ class AsyncBuffer:
 class AsyncClient:
     """As `Client`, with each call awaited. Use it on one event loop."""
 
-    def __init__(self, address: Address, patience: float) -> None:
+    def __init__(self, address: Address, retry_seconds: float) -> None:
         self.url = address.url
-        self._driver = _AsyncDriver(address, patience)
+        self._driver = _AsyncDriver(address, retry_seconds)
         self._parameters = ParameterCalls(1)
 
     async def create(self, name: str, *, capacity: int, **settings: Unpack[names.Settings]) -> AsyncBuffer:

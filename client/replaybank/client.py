@@ -100,8 +100,8 @@ def connect(
     Defaults come from REPLAYBANK_URL, REPLAYBANK_TOKEN and REPLAYBANK_CA_FILE. `timeout` is how long an unreachable
     server is retried. `ca_file` holds the certificates to trust in place of the system's.
     """
-    patience = checked_timeout(timeout)
-    return Client(Driver([Transport(address, patience) for address in addresses(url, token, ca_file)]))
+    retry_seconds = checked_timeout(timeout)
+    return Client(Driver([Transport(address, retry_seconds) for address in addresses(url, token, ca_file)]))
 
 
 def connect_async(

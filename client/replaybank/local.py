@@ -57,7 +57,7 @@ class LocalClient(Client):
         """Stops the server, which removes its temporary storage."""
         super().close()
         if os.getpid() == self._owner:
-            self._driver.transports[0].patience = 0.0  # It will not come back.
+            self._driver.transports[0].retry_seconds = 0.0  # It will not come back.
             stop_server(self._server)
 
 
@@ -72,11 +72,11 @@ def local(**settings: Any) -> LocalClient:
     return LocalClient(Driver([Transport(address, 60.0)]), server.process)
 
 
-def start_server(token: str, settings: dict[str, Any], patience: float = 0.0) -> StartedServer:
-    """A server that ends with this process. One that does not start is tried again for `patience`."""
+def start_server(token: str, settings: dict[str, Any], retry_seconds: float = 0.0) -> StartedServer:
+    """A server that ends with this process. One that does not start is tried again for `retry_seconds`."""
     environment = {name: value for name, value in os.environ.items() if not name.startswith("REPLAYBANK_")}
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in settings.items() if value is not None]
-    deadline = time.monotonic() + patience
+    deadline = time.monotonic() + retry_seconds
     while True:
         server = subprocess.Popen(
             [*server_command(), f"--parent={os.getpid()}", "--port=0", *flags],

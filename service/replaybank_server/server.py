@@ -21,7 +21,7 @@ from .api.http.connections import AccountProtocol, BoundedProtocol
 from .config import Config
 from .core.kernels import warm_up
 from .persistence.directory import DataDirectory
-from .service.catalog import Bank
+from .service.catalog import Catalog
 
 logger = logging.getLogger("replaybank")
 
@@ -31,10 +31,10 @@ _TICKS_PER_SECOND = 10  # uvicorn's.
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, options: uvicorn.Config, config: Config, bank: Bank, storage: Path | None) -> None:
+    def __init__(self, options: uvicorn.Config, config: Config, catalog: Catalog, storage: Path | None) -> None:
         super().__init__(options)
         self._settings = config
-        self._bank = bank
+        self._catalog = catalog
         self._storage = storage  # None if it is temporary.
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
@@ -55,7 +55,7 @@ class _Server(uvicorn.Server):
 
     async def on_tick(self, counter: int) -> bool:
         if counter % _TICKS_PER_SECOND == 0:
-            self._bank.tick()
+            self._catalog.tick()
         if counter % (_TICKS_PER_SECOND * _SWEEP_SECONDS) == 0:
             for connection in list(self.server_state.connections):
                 if isinstance(connection, BoundedProtocol):
@@ -64,10 +64,10 @@ class _Server(uvicorn.Server):
         return orphaned or await super().on_tick(counter)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        self._bank.dismiss_waiters()  # uvicorn lets requests finish first, and theirs never would.
+        self._catalog.dismiss_waiters()  # uvicorn lets requests finish first, and theirs never would.
         await super().shutdown(sockets)
         if self._storage:
-            await self._bank.save()
+            await self._catalog.save()
 
 
 def serve(config: Config, listener: socket.socket, data: DataDirectory, *, temporary: bool) -> None:
@@ -77,9 +77,9 @@ def serve(config: Config, listener: socket.socket, data: DataDirectory, *, tempo
         most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     warm_up(_COMPILE_SECONDS)
-    bank = Bank(data, config.max_memory, config.max_body)
+    catalog = Catalog(data, config.max_memory, config.max_body)
     options = uvicorn.Config(
-        App(bank, config.token, owner=os.geteuid(), token_is_generated=config.token_is_generated),
+        App(catalog, config.token, owner=os.geteuid(), token_is_generated=config.token_is_generated),
         loop="uvloop",
         http=BoundedProtocol if config.token else AccountProtocol,
         ws="none",
@@ -103,4 +103,4 @@ def serve(config: Config, listener: socket.socket, data: DataDirectory, *, tempo
     # uvicorn raises the signal that stopped it once more, and a stop that was asked for is a clean one.
     for stop in (signal.SIGINT, signal.SIGTERM):
         signal.signal(stop, lambda *_: None)
-    _Server(options, config, bank, None if temporary else data.path).run([listener])
+    _Server(options, config, catalog, None if temporary else data.path).run([listener])

@@ -11,9 +11,9 @@ import numpy as np
 import pytest
 
 import replaybank as rb
-from banks import CALLER, SETTINGS, OpenBank, act, chunk_of, contents, create
+from catalogs import CALLER, SETTINGS, OpenCatalog, act, chunk_of, contents, create
 from checks import numbered
-from replaybank_server.core.buffer import Wanted
+from replaybank_server.core.buffer import SampleRequest
 from replaybank_server.core.deliveries import Turn
 from replaybank_server.core.settings import Settings
 from replaybank_server.persistence.salvage import salvage
@@ -46,21 +46,21 @@ def no_threads_or_clock(monkeypatch):
     monkeypatch.setattr("replaybank_server.persistence.snapshot.time", clock)
 
 
-async def live(bank, settings, rng, actions):
-    hosted = create(bank, settings)
+async def live(catalog, settings, rng, actions):
+    service = create(catalog, settings)
     for _ in range(actions):
-        await act(hosted, rng)
-        if rng.random() < 0.03 and hosted.buffer.store and not hosted.buffer.queue:
-            compaction = asyncio.create_task(hosted.journal.compact())
+        await act(service, rng)
+        if rng.random() < 0.03 and service.buffer.store and not service.buffer.queue:
+            compaction = asyncio.create_task(service.journal.compact())
             while not compaction.done():  # The buffer changes under the snapshot.
                 await asyncio.sleep(0)
                 if rng.random() < 0.3:
-                    await act(hosted, rng)
+                    await act(service, rng)
             compaction.result()
         elif rng.random() < 0.1:
-            await hosted.journal.keep_up()
-    await hosted.journal.keep_up(closing=True)
-    return contents(hosted.buffer)
+            await service.journal.keep_up()
+    await service.journal.keep_up(closing=True)
+    return contents(service.buffer)
 
 
 @pytest.mark.parametrize("settings", SETTINGS)
@@ -68,46 +68,46 @@ async def live(bank, settings, rng, actions):
 def test_recovery_gives_the_same_buffer(tmp_path, settings, seed):
     rng, expected = np.random.default_rng(seed), None
     for _ in range(8):
-        with OpenBank(tmp_path) as bank:
-            assert not bank.unreadable
+        with OpenCatalog(tmp_path) as catalog:
+            assert not catalog.unreadable
             if expected:
-                np.testing.assert_equal(contents(bank.hosted["a"].buffer), expected)
-            expected = asyncio.run(live(bank, settings, rng, rng.integers(1, 80)))
+                np.testing.assert_equal(contents(catalog.services["a"].buffer), expected)
+            expected = asyncio.run(live(catalog, settings, rng, rng.integers(1, 80)))
     assert len(list(tmp_path.glob("buffers/*/*"))) < 12
 
 
 def test_a_priority_given_with_a_step_outlives_an_older_checkpoint(tmp_path):
-    async def append(hosted, priority):
+    async def append(service, priority):
         chunk = chunk_of({"terminated": [False]})
         chunk.streams[:], chunk.priorities[:] = 4, priority
-        return (await hosted.append(chunk, 0, 0, CALLER))["first_id"]
+        return (await service.append(chunk, 0, 0, CALLER))["first_id"]
 
-    async def write(hosted):
-        unfinished = await append(hosted, np.nan)
-        hosted.update_priorities(np.array([unfinished]), np.array([6.8]))
-        await hosted.journal.keep_up(closing=True)
-        await append(hosted, 0.5)
-        await hosted.journal.keep_up(closing=True)
+    async def write(service):
+        unfinished = await append(service, np.nan)
+        service.update_priorities(np.array([unfinished]), np.array([6.8]))
+        await service.journal.keep_up(closing=True)
+        await append(service, 0.5)
+        await service.journal.keep_up(closing=True)
 
-    with OpenBank(tmp_path) as bank:
-        asyncio.run(write(create(bank, {"capacity": 9, "kind": "prioritized", "sequences": {"length": 2}})))
-        assert contents(bank.hosted["a"].buffer)["priorities"][0] == 0.5
-    with OpenBank(tmp_path) as bank:
-        assert contents(bank.hosted["a"].buffer)["priorities"][0] == 0.5
+    with OpenCatalog(tmp_path) as catalog:
+        asyncio.run(write(create(catalog, {"capacity": 9, "kind": "prioritized", "sequences": {"length": 2}})))
+        assert contents(catalog.services["a"].buffer)["priorities"][0] == 0.5
+    with OpenCatalog(tmp_path) as catalog:
+        assert contents(catalog.services["a"].buffer)["priorities"][0] == 0.5
 
 
 def history(path, settings, actions):
     """The buffer's contents after each change, none of which is synced."""
 
-    async def run(hosted, rng):
+    async def run(service, rng):
         states = [None]
         for _ in range(actions):
-            await act(hosted, rng)
-            states.append(hosted.buffer.store and contents(hosted.buffer)["ids"].tolist())
+            await act(service, rng)
+            states.append(service.buffer.store and contents(service.buffer)["ids"].tolist())
         return states
 
-    with OpenBank(path) as bank:
-        return asyncio.run(run(create(bank, settings), np.random.default_rng(0)))
+    with OpenCatalog(path) as catalog:
+        return asyncio.run(run(create(catalog, settings), np.random.default_rng(0)))
 
 
 @pytest.mark.parametrize("zeros", [False, True])
@@ -122,17 +122,17 @@ def test_a_power_cut_leaves_an_earlier_state(tmp_path, zeros):
         data = path.read_bytes()
         kept = rng.integers(len(data)) // 512 * 512 if zeros else rng.integers(len(data))
         path.write_bytes(data[:kept] + bytes(len(data) - kept) * zeros)
-        with OpenBank(copy) as bank:
-            assert not bank.unreadable
-            buffer = bank.hosted["a"].buffer if bank.hosted else None
+        with OpenCatalog(copy) as catalog:
+            assert not catalog.unreadable
+            buffer = catalog.services["a"].buffer if catalog.services else None
             assert buffer is None or buffer.store is None or contents(buffer)["ids"].tolist() in [[], *states]
 
 
 @pytest.mark.parametrize("settings", SETTINGS)
 def test_any_damage_is_noticed_and_can_be_salvaged(tmp_path, settings):
     rng = np.random.default_rng(1)
-    with OpenBank(tmp_path / "whole") as bank:
-        expected = asyncio.run(live(bank, settings, rng, 150))
+    with OpenCatalog(tmp_path / "whole") as catalog:
+        expected = asyncio.run(live(catalog, settings, rng, 150))
     names = sorted(path.relative_to(tmp_path / "whole") for path in tmp_path.glob("whole/buffers/*/*"))
     salvaged = 0
     for trial in range(25):
@@ -141,11 +141,11 @@ def test_any_damage_is_noticed_and_can_be_salvaged(tmp_path, settings):
         data = bytearray(path.read_bytes())
         data[rng.integers(len(data))] ^= 1 << rng.integers(8)
         path.write_bytes(data)
-        with (opened := OpenBank(copy)) as bank:
-            assert str(path) in bank.unreadable["a"] and path.read_bytes() == data
+        with (opened := OpenCatalog(copy)) as catalog:
+            assert str(path) in catalog.unreadable["a"] and path.read_bytes() == data
             salvage(opened.data, "a", 10**8)
-        with OpenBank(copy) as bank:
-            salvaged += len(contents(bank.hosted["a"].buffer)["ids"])
+        with OpenCatalog(copy) as catalog:
+            salvaged += len(contents(catalog.services["a"].buffer)["ids"])
     assert salvaged >= 25 / 2 * len(expected["ids"])
 
 
@@ -156,8 +156,8 @@ def test_a_missing_segment_is_noticed(tmp_path):
     for trial, name in enumerate(sorted(tmp_path.glob("whole/buffers/*/*.log"))[:-1]):
         copy = shutil.copytree(tmp_path / "whole", tmp_path / str(trial))
         (copy / name.relative_to(tmp_path / "whole")).unlink()
-        with OpenBank(copy) as bank:
-            assert "missing" in bank.unreadable["a"]
+        with OpenCatalog(copy) as catalog:
+            assert "missing" in catalog.unreadable["a"]
     assert trial > 0
 
 
@@ -176,67 +176,67 @@ def flip_and_salvage(directory, path, offset):
     data = bytearray(path.read_bytes())
     data[offset] ^= 1
     path.write_bytes(data)
-    with (opened := OpenBank(directory)):
+    with (opened := OpenCatalog(directory)):
         salvage(opened.data, "a", 10**8)
 
 
 def test_salvage_keeps_the_rows_on_both_sides_of_a_damaged_snapshot_record(tmp_path):
-    async def write(hosted):
-        await hosted.append(chunk_of(numbered(1000)), 0, 0, CALLER)
-        await hosted.journal.compact()
+    async def write(service):
+        await service.append(chunk_of(numbered(1000)), 0, 0, CALLER)
+        await service.journal.compact()
 
-    with OpenBank(tmp_path) as bank:
-        asyncio.run(write(create(bank, {"capacity": 1000})))
+    with OpenCatalog(tmp_path) as catalog:
+        asyncio.run(write(create(catalog, {"capacity": 1000})))
     (path,) = tmp_path.glob("buffers/*/*.snapshot")
     flip_and_salvage(tmp_path, path, path.stat().st_size * 3 // 4)
-    with OpenBank(tmp_path) as bank:
-        rows = contents(bank.hosted["a"].buffer)["rows"]["n"]
+    with OpenCatalog(tmp_path) as catalog:
+        rows = contents(catalog.services["a"].buffer)["rows"]["n"]
     assert len(rows) > 950 and (rows[0], rows[-1]) == (0, 999) and np.all(np.diff(rows) > 0)
 
 
 def test_salvage_invents_no_rows_for_a_queue(tmp_path):
-    async def write(hosted):
+    async def write(service):
         for first in (1, 4, 7):
-            await hosted.append(chunk_of(numbered(first, first + 3)), 0, 0, CALLER)
-        await hosted.sample(Wanted(7), CALLER, Turn(1, 1))
+            await service.append(chunk_of(numbered(first, first + 3)), 0, 0, CALLER)
+        await service.sample(SampleRequest(7), CALLER, Turn(1, 1))
 
-    with OpenBank(tmp_path) as bank:
-        asyncio.run(write(create(bank, {"capacity": 9, "kind": "queue"})))
+    with OpenCatalog(tmp_path) as catalog:
+        asyncio.run(write(create(catalog, {"capacity": 9, "kind": "queue"})))
     (path,) = tmp_path.glob("buffers/*/*")
     flip_and_salvage(tmp_path, path, path.read_bytes().index(bytes(8) + np.int64(5).tobytes()))
-    with OpenBank(tmp_path) as bank:
-        reply = asyncio.run(bank.hosted["a"].sample(Wanted(6), CALLER))
+    with OpenCatalog(tmp_path) as catalog:
+        reply = asyncio.run(catalog.services["a"].sample(SampleRequest(6), CALLER))
     assert rb.Batch(reply, None)["n"].tolist() == [1, 2, 3, 7, 8, 9]
 
 
 def test_a_later_format_is_left_alone(tmp_path, monkeypatch):
-    with monkeypatch.context() as later, OpenBank(tmp_path) as bank:
+    with monkeypatch.context() as later, OpenCatalog(tmp_path) as catalog:
         later.setattr("replaybank_server.persistence.log.FORMAT", 2)
-        create(bank, {"capacity": 9})
-    with (opened := OpenBank(tmp_path)) as bank:
-        assert "later release" in bank.unreadable["a"] and "salvage" not in bank.unreadable["a"]
+        create(catalog, {"capacity": 9})
+    with (opened := OpenCatalog(tmp_path)) as catalog:
+        assert "later release" in catalog.unreadable["a"] and "salvage" not in catalog.unreadable["a"]
         with pytest.raises(rb.Conflict, match="later release"):
             salvage(opened.data, "a", 10**8)
 
 
 def test_shared_blocks_do_not_make_compaction_endless(tmp_path):
-    async def write(hosted):
-        await hosted.append(chunk_of({"text": [bytes([n % 9]) * 2000 for n in range(300)]}), 0, 0, CALLER)
-        await hosted.journal.compact()
-        number = hosted.journal.log.number
-        assert hosted.journal.disk_bytes > 5 * hosted.buffer.store.stored_bytes
-        await hosted.journal.keep_up()
-        assert hosted.journal.log.number == number
+    async def write(service):
+        await service.append(chunk_of({"text": [bytes([n % 9]) * 2000 for n in range(300)]}), 0, 0, CALLER)
+        await service.journal.compact()
+        number = service.journal.log.number
+        assert service.journal.disk_bytes > 5 * service.buffer.store.stored_bytes
+        await service.journal.keep_up()
+        assert service.journal.log.number == number
 
-    with OpenBank(tmp_path) as bank:
-        asyncio.run(write(create(bank, {"capacity": 300})))
+    with OpenCatalog(tmp_path) as catalog:
+        asyncio.run(write(create(catalog, {"capacity": 300})))
 
 
 def test_roles_with_the_empty_next_that_an_old_pydantic_made_still_open(tmp_path, monkeypatch):
     describe = Settings.describe
-    with monkeypatch.context() as old, OpenBank(tmp_path) as bank:
+    with monkeypatch.context() as old, OpenCatalog(tmp_path) as catalog:
         old.setattr(Settings, "describe", lambda settings: describe(settings) | {"roles": {"reward": "n", "next": []}})
-        asyncio.run(create(bank, {"capacity": 9}).append(chunk_of(numbered(2)), 0, 0, CALLER))
-    with OpenBank(tmp_path) as bank:
-        buffer = bank.hosted["a"].buffer
+        asyncio.run(create(catalog, {"capacity": 9}).append(chunk_of(numbered(2)), 0, 0, CALLER))
+    with OpenCatalog(tmp_path) as catalog:
+        buffer = catalog.services["a"].buffer
         assert (buffer.size, buffer.settings.roles) == (2, {"reward": "n"})

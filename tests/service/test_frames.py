@@ -157,7 +157,7 @@ def test_a_damaged_block_is_refused(circular, http):
     rows, buffer = stacks(frames), circular(10_000)
     chunk = Packer(first_schema(rows, None, batched=True)).pack_chunk(rows)
     body = b"".join(wire.encode({"packed": chunk.to_message()}))
-    start = body.index(chunk.sheets[0].entries.tobytes())
+    start = body.index(chunk.blocks[0].entries.tobytes())
     rng, refused = np.random.default_rng(0), 0
     for position in rng.integers(start, len(body), 300):
         damaged = bytearray(body)

@@ -7,7 +7,7 @@ import pytest
 
 import replaybank as rb
 from checks import numbered
-from replaybank_server.api.http.backpressure import Allowance, Turnstile
+from replaybank_server.api.http.backpressure import Allowance, AppendGate
 from replaybank_server.core import receipts
 from replaybank_server.core.storage import streams
 from replaybank_server.core.tables.queue import Plan, Queue
@@ -145,10 +145,10 @@ def test_refusals_for_size_name_what_to_change():
 
 def test_appends_pass_in_order_a_few_at_a_time():
     async def main():
-        turnstile, passed, seen = Turnstile(), [], []
+        append_gate, passed, seen = AppendGate(), [], []
 
         async def append(n):
-            await turnstile.enter()
+            await append_gate.enter()
             passed.append(n)
 
         tasks = [asyncio.create_task(append(n)) for n in range(30)]

@@ -10,7 +10,7 @@ from checks import numbered, probabilities
 from replaybank.protocol.rows.packer import Packer
 from replaybank.protocol.schema.schema import Schema
 from replaybank_server.core.blueprint import Blueprint
-from replaybank_server.core.buffer import Buffer, Wanted
+from replaybank_server.core.buffer import Buffer, SampleRequest
 from replaybank_server.core.settings import Settings
 from replaybank_server.core.storage.store import Store
 from servers import eventually, waiting
@@ -39,7 +39,7 @@ def test_both_sides_never_wait_at_once(seed):
     bounded, append_size = rng.random() < 0.3 and not buffer.queue, rng.integers(1, settings.capacity + 1)
     for _ in range(200):
         version = buffer.counters["sampled"] // batch_size // 5
-        wanted = Wanted(batch_size, min_version=version if bounded else None)
+        wanted = SampleRequest(batch_size, min_version=version if bounded else None)
         reasons = buffer.why_not_sample(wanted), buffer.why_not_append()
         assert None in reasons, (settings, batch_size, reasons)
         if reasons[0] is None and (reasons[1] or rng.random() < 0.5):

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import replaybank as rb
-from banks import CALLER, OpenBank, chunk_of, contents, create
+from catalogs import CALLER, OpenCatalog, chunk_of, contents, create
 from checks import film, probabilities
-from replaybank_server.service import buffer_service as hosted
+from replaybank_server.service import buffer_service
 from servers import eventually
 
 FRAMES = film(60, (32, 32))
@@ -177,12 +177,12 @@ def test_a_silent_stream_s_windows_are_padded_and_grow_if_it_goes_on(tmp_path):
         await service.append(chunk, 0, 0, CALLER)
 
     async def window(service, min_version=None):
-        batch = rb.Batch(await service.sample(hosted.Wanted(1, min_version=min_version), CALLER), None)
+        batch = rb.Batch(await service.sample(buffer_service.SampleRequest(1, min_version=min_version), CALLER), None)
         return batch["n"][batch.valid].tolist()
 
     async def run(service):
         await append(service, 1, version=5)
-        for _ in range(hosted.SILENT_SECONDS):
+        for _ in range(buffer_service.SILENT_SECONDS):
             service.tick()
         assert service.buffer.store.drawable == 0
         service.tick()
@@ -190,7 +190,7 @@ def test_a_silent_stream_s_windows_are_padded_and_grow_if_it_goes_on(tmp_path):
         await append(service, 2, version=4)
         assert (await window(service, min_version=5), await window(service)) == ([1], [1, 2])
 
-    with OpenBank(tmp_path) as bank:
-        asyncio.run(run(create(bank, {"capacity": 9, "sequences": {"length": 3, "stride": 3}})))
-    with OpenBank(tmp_path) as bank:
-        assert contents(bank.hosted["a"].buffer)["counts"][0] == 1
+    with OpenCatalog(tmp_path) as catalog:
+        asyncio.run(run(create(catalog, {"capacity": 9, "sequences": {"length": 3, "stride": 3}})))
+    with OpenCatalog(tmp_path) as catalog:
+        assert contents(catalog.services["a"].buffer)["counts"][0] == 1

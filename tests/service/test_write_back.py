@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import replaybank as rb
-from banks import chunk_of
+from catalogs import chunk_of
 from checks import film, numbered, stored
 from replaybank.protocol import wire
 

@@ -28,7 +28,7 @@ if __name__ == "__main__":
 import msgpack
 import numpy as np
 
-from banks import SCHEMA, SETTINGS, OpenBank, act, create, random_rows
+from catalogs import SCHEMA, SETTINGS, OpenCatalog, act, create, random_rows
 from replaybank.protocol import wire
 from replaybank.protocol.rows.packer import Packer
 from replaybank_server.api.app import App
@@ -75,9 +75,9 @@ def mutate_value(node, rng):
     return mutate_bytes(node, rng) if isinstance(node, bytes) and rng.random() < 0.8 else rng.choice(ODD)
 
 
-def requests(bank, name, generator):
+def requests(catalog, name, generator):
     """Sound requests, for the mutations to start from."""
-    buffer = bank.hosted[name].buffer if name in bank.hosted else None
+    buffer = catalog.services[name].buffer if name in catalog.services else None
     ids = np.arange(3) + (buffer.base + buffer.head if buffer else 0)
     rows, path = random_rows(generator, 3), f"/v1/buffers/{name}"
     chunk = Packer(SCHEMA).pack_chunk(rows)
@@ -141,11 +141,11 @@ async def call(app, method, path, media_type, body):
 async def fuzz_wire(directory, rounds, seed):
     rng, generator, statuses = random.Random(seed), np.random.default_rng(seed), []
     for batch in iter(lambda: list(itertools.islice(rounds, 2000)), []):
-        with OpenBank(directory / "data") as bank:
-            assert not bank.unreadable, bank.unreadable  # Whatever was accepted must be recoverable.
-            app = App(bank, "")
+        with OpenCatalog(directory / "data") as catalog:
+            assert not catalog.unreadable, catalog.unreadable  # Whatever was accepted must be recoverable.
+            app = App(catalog, "")
             for _ in batch:
-                method, path, message = rng.choice(requests(bank, str(rng.randrange(len(SETTINGS))), generator))
+                method, path, message = rng.choice(requests(catalog, str(rng.randrange(len(SETTINGS))), generator))
                 media_type = rng.choice([wire.MEDIA_TYPE, *ENCODERS])
                 if media_type == "application/msgpack":
                     message = msgpack.unpackb(ENCODERS[media_type](message))
@@ -158,9 +158,9 @@ async def fuzz_wire(directory, rounds, seed):
                 except BaseException as error:
                     error.add_note(f"{method} {path} {media_type} {reprlib.repr(message)}")
                     raise
-            bank.tick()
-            await bank.save()
-        del bank, app
+            catalog.tick()
+            await catalog.save()
+        del catalog, app
         gc.collect()
     return {"accepted": statuses.count(200), "refused": len(statuses) - statuses.count(200)}
 
@@ -190,13 +190,13 @@ async def fuzz_log(directory, rounds, seed):
     rng, generator, outcomes = random.Random(seed), np.random.default_rng(seed), []
     for batch in iter(lambda: list(itertools.islice(rounds, 25)), []):
         shutil.rmtree(directory / "whole", ignore_errors=True)
-        with OpenBank(directory / "whole") as bank:
-            hosted = create(bank, rng.choice(SETTINGS))
+        with OpenCatalog(directory / "whole") as catalog:
+            service = create(catalog, rng.choice(SETTINGS))
             for turn in range(40):
-                await act(hosted, generator)
-                if turn == 20 and hosted.buffer.store and not hosted.buffer.queue and rng.random() < 0.5:
-                    await hosted.journal.compact()
-            await bank.save()
+                await act(service, generator)
+                if turn == 20 and service.buffer.store and not service.buffer.queue and rng.random() < 0.5:
+                    await service.journal.compact()
+            await catalog.save()
         for _ in batch:
             shutil.rmtree(directory / "copy", ignore_errors=True)
             path = rng.choice(sorted(shutil.copytree(directory / "whole", directory / "copy").glob("buffers/*/*")))
@@ -204,10 +204,10 @@ async def fuzz_log(directory, rounds, seed):
                 path.write_bytes(
                     mutate_bytes(path.read_bytes(), rng) if rng.random() < 0.4 else mutate_records(path, rng)
                 )
-            with OpenBank(directory / "copy") as bank:
-                outcomes.append("a" in bank.hosted)
-                if "a" in bank.hosted:
-                    bank.hosted["a"].describe()
+            with OpenCatalog(directory / "copy") as catalog:
+                outcomes.append("a" in catalog.services)
+                if "a" in catalog.services:
+                    catalog.services["a"].describe()
     return {"opened": sum(outcomes), "reported": len(outcomes) - sum(outcomes)}
 
 

@@ -194,7 +194,7 @@ class BufferCalls:
         ids, chunk = pack_write_back(self.schema, checked_ids(ids), rows)
         calls = {}
         for shard, chosen in route(ids, self.shards).items():
-            part = Chunk(chunk.schema, chunk.rows[chosen], chunk.sheets)
+            part = Chunk(chunk.schema, chunk.rows[chosen], chunk.blocks)
             calls[shard] = Call("POST", f"{self.path}/update", {"ids": ids[chosen], "packed": part.to_message()})
         applied = sum(reply["applied"] for reply in (yield from ask(calls)).values())
         return Updated(applied, len(ids) - applied)

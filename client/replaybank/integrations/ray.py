@@ -32,7 +32,7 @@ class _Shard:
         port = int(port_file.read_text()) if port_file.exists() else 0
         place = {"host": ray.util.get_node_ip_address(), "port": port, "data_dir": directory}
         # The server of a killed actor takes a moment to let go of the port and the directory.
-        started = start_server(token, settings | place, patience=30)
+        started = start_server(token, settings | place, retry_seconds=30)
         self._server, self._url = started.process, started.url
         if not port:
             port_file.write_text(self._url.rpartition(":")[2])

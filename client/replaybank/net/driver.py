@@ -39,8 +39,8 @@ class Driver:
     def url(self) -> str:
         return ",".join(transport.url for transport in self.transports)
 
-    def run(self, steps: Steps[Result], patience: float | None = None) -> Result:
-        return Running(self, steps, patience).finish()
+    def run(self, steps: Steps[Result], retry_seconds: float | None = None) -> Result:
+        return Running(self, steps, retry_seconds).finish()
 
     def close(self) -> None:
         for transport in self.transports:
@@ -69,10 +69,10 @@ def _probe(driver: "weakref.ref[Driver]", transport: Transport, shard: int) -> N
 class Running(Generic[Result]):
     """A call whose first requests are out as soon as it is made."""
 
-    def __init__(self, driver: Driver, steps: Steps[Result], patience: float | None = None) -> None:
+    def __init__(self, driver: Driver, steps: Steps[Result], retry_seconds: float | None = None) -> None:
         self._driver = driver
         self._steps = steps
-        self._patience = patience
+        self._retry_seconds = retry_seconds
         self._exchanges: dict[int, Exchange] = {}
         self._outcomes: Outcomes = {}
         self._calls: Mapping[int, Call] = {}
@@ -138,8 +138,8 @@ class Running(Generic[Result]):
                 self._outcomes[shard] = error
                 self._skipped += (shard,)
                 continue
-            patience, silence = (0.0, _OPTIONAL_SECONDS) if call.optional else (self._patience, None)
-            self._exchanges[shard] = exchange = Exchange(transports[shard], call, patience, silence)
+            retry_seconds, silence = (0.0, _OPTIONAL_SECONDS) if call.optional else (self._retry_seconds, None)
+            self._exchanges[shard] = exchange = Exchange(transports[shard], call, retry_seconds, silence)
             try:
                 exchange.start()
             except ReplayError as failure:
@@ -157,7 +157,7 @@ class Running(Generic[Result]):
         now = time.monotonic()
         self._all_down_since = self._all_down_since or now
         waits = [call.wait for call in self._calls.values() if call.wait is not None]
-        if now - self._all_down_since >= min(driver.transports[0].patience, *waits, math.inf):
+        if now - self._all_down_since >= min(driver.transports[0].retry_seconds, *waits, math.inf):
             raise Unavailable(f"every shard is down: {lost[0]}")
         self._wake_at = now + _PROBE_SECONDS
         return False

@@ -46,17 +46,17 @@ def checked_timeout(timeout: float | None) -> float:
 
 
 class Attempts:
-    """The attempts at one call. An unreachable server is retried for `patience` seconds."""
+    """The attempts at one call. An unreachable server is retried for `retry_seconds`."""
 
-    def __init__(self, call: Call, url: str, patience: float, silence: float | None = None) -> None:
+    def __init__(self, call: Call, url: str, retry_seconds: float, silence: float | None = None) -> None:
         self._call = call
         self._url = url
-        self._patience = patience
+        self._retry_seconds = retry_seconds
         self._started = self._logged_at = time.monotonic()
         self._failing_since: float | None = None
         self._failures = 0
         self._waited = False
-        self._grace = silence or max(patience, 1.0)
+        self._grace = silence or max(retry_seconds, 1.0)
         self.silence = self._grace  # How long the current attempt may hear nothing.
 
     def request(self) -> tuple[str, str, list[wire.Bytes]]:
@@ -105,7 +105,7 @@ class Attempts:
         # One failure proves nothing: the server may just have closed an idle connection.
         if self._failures == 1 and not silent_for:
             return 0.0
-        left = self._failing_since + self._patience - now
+        left = self._failing_since + self._retry_seconds - now
         if left <= 0 or self._wait_is_over() or "CERTIFICATE_VERIFY_FAILED" in str(failure):
             hint = "; is `replaybank serve` running there?" * isinstance(failure, ConnectionRefusedError)
             raise errors.Unavailable(f"cannot reach {self._url}: {failure}{hint}") from failure

@@ -21,10 +21,10 @@ _with_token: "weakref.WeakSet[Transport]" = weakref.WeakSet()
 class Transport:
     """Safe across threads, forks and pickling: every call has a connection to itself."""
 
-    def __init__(self, address: Address, patience: float) -> None:
+    def __init__(self, address: Address, retry_seconds: float) -> None:
         self.address = address
         self.url = address.url
-        self.patience = patience
+        self.retry_seconds = retry_seconds
         self.idle: deque[Connection] = deque()
         restart_in_children(self)
         if address.token:
@@ -32,7 +32,7 @@ class Transport:
         weakref.finalize(self, _close_all, self.idle).atexit = False
 
     def __reduce__(self) -> tuple[type, tuple[Address, float]]:
-        return Transport, (self.address, self.patience)
+        return Transport, (self.address, self.retry_seconds)
 
     def close(self) -> None:
         _close_all(self.idle)
@@ -58,10 +58,12 @@ class Exchange:
     """One call on its way, retries included. After it raises, advancing it again repeats the request."""
 
     def __init__(
-        self, transport: Transport, call: Call, patience: float | None = None, silence: float | None = None
+        self, transport: Transport, call: Call, retry_seconds: float | None = None, silence: float | None = None
     ) -> None:
         self._transport = transport
-        self._attempts = Attempts(call, transport.url, transport.patience if patience is None else patience, silence)
+        self._attempts = Attempts(
+            call, transport.url, transport.retry_seconds if retry_seconds is None else retry_seconds, silence
+        )
         self._connection: Connection | None = None
         self._retry_at = 0.0
         self._heard_at = 0.0

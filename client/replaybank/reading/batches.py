@@ -233,11 +233,11 @@ class _Pipeline:
 
     def close(self) -> None:
         """If it raises, it may be called again."""
-        self._stop(is_clean=not (self.is_queue and self._was_learner_interrupted()), patience=None)
+        self._stop(is_clean=not (self.is_queue and self._was_learner_interrupted()), retry_seconds=None)
 
     def abort(self) -> None:
         try:
-            self._stop(is_clean=False, patience=min(self._driver.transports[0].patience, GOODBYE_SECONDS))
+            self._stop(is_clean=False, retry_seconds=min(self._driver.transports[0].retry_seconds, GOODBYE_SECONDS))
         except ReplayError as error:
             logger.info("the last updates for buffer '%s' were not sent: %s", self._calls.name, error)
 
@@ -246,7 +246,7 @@ class _Pipeline:
         error = sys.exception()
         return (error is not None and error is not self._handled_error) or in_signal_or_exit_handler()
 
-    def _stop(self, *, is_clean: bool, patience: float | None) -> None:
+    def _stop(self, *, is_clean: bool, retry_seconds: float | None) -> None:
         self._closed = True  # Before the lock, which a thread that waits for a batch holds until it sees this.
         if is_held_by_this_thread(self._lock):
             return  # This is a signal handler, and the call that it has interrupted does the rest.
@@ -256,7 +256,7 @@ class _Pipeline:
                 self._jobs.put(None)
             while update := self._take_updates():
                 self._unanswered.appendleft(update)
-                self._driver.run(self._calls.send_priorities(update), patience)
+                self._driver.run(self._calls.send_priorities(update), retry_seconds)
                 self._unanswered.popleft()
 
     def _close_reader(self, *, is_clean: bool) -> None:

@@ -38,7 +38,7 @@ def give_back(transport: Transport, calls: BufferCalls, reader: Sender, kept: in
     call, is_settled = acknowledgement(calls, reader, kept), False
     try:
         reader.renew()
-        is_settled = _tell(transport, call, patience=0.0)
+        is_settled = _tell(transport, call, retry_seconds=0.0)
     finally:
         if not is_settled and calls.kind == "queue":
             _tell_in_the_background(transport, call)
@@ -81,10 +81,10 @@ class SingleSample:
             _tell_in_the_background(self._transport, call)
 
 
-def _tell(transport: Transport, call: Call, patience: float) -> bool:
+def _tell(transport: Transport, call: Call, retry_seconds: float) -> bool:
     """Whether the server has answered."""
     try:
-        Exchange(transport, call, patience, GOODBYE_SECONDS).finish()
+        Exchange(transport, call, retry_seconds, GOODBYE_SECONDS).finish()
     except ReplayError as error:
         return not isinstance(error, Unavailable)
     return True

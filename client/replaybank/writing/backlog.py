@@ -1,4 +1,4 @@
-"""A writer's unsent rows, cut into parcels of one request each."""
+"""A writer's unsent rows, cut into appends."""
 
 import math
 import time
@@ -18,7 +18,7 @@ BACKLOG_BYTES = 2**25
 _CHUNK_BYTES = 2**19
 
 
-class Parcel(NamedTuple):
+class PendingAppend(NamedTuple):
     """`rows_so_far` counts the writer's rows up to the chunk's last. By it the server stores none of them twice."""
 
     chunk: Chunk
@@ -53,7 +53,7 @@ class Backlog:
         self._open_bytes = 0
         self.opened_at = 0.0
         self.ended: Array | None = None
-        self.sealed: deque[Parcel] = deque()
+        self.sealed: deque[PendingAppend] = deque()
         self.sealed_bytes = 0
         self._sealed_rows = 0
 
@@ -68,7 +68,7 @@ class Backlog:
         self._seal_bytes = min(self._chunk_bytes, self._chunk_rows * packer.schema.record.itemsize)
 
     def put(self, rows: bytes | memoryview) -> bool:
-        """Takes packed rows. Returns whether they are a parcel's first, or its last."""
+        """Takes packed rows. Returns whether they are an append's first, or its last."""
         before = self._open_bytes
         size = before + len(rows)
         is_full = self._has_blocks and self._fills_with_blocks(size)
@@ -94,24 +94,24 @@ class Backlog:
 
     def seal(self) -> None:
         if self.has_unsealed and self._packer:
-            parcel = self._open_parcel()
+            pending = self._open_append()
             # No call comes between these lines, so neither can a Ctrl-C or a signal handler.
             self.open, self._open_bytes, self.ended = [], 0, None
-            self.sealed_bytes += parcel.weight
-            self._sealed_rows = parcel.rows_so_far
-            self.sealed.append(parcel)
+            self.sealed_bytes += pending.weight
+            self._sealed_rows = pending.rows_so_far
+            self.sealed.append(pending)
             self._packer.clear()
 
     def drop_oldest(self) -> None:
         self.sealed_bytes -= self.sealed[0].weight
         self.sealed.popleft()
 
-    def parcels(self) -> list[Parcel]:
+    def pending_appends(self) -> list[PendingAppend]:
         """All rows, sealed or not. Changes nothing."""
-        return [*self.sealed, self._open_parcel()] if self.has_unsealed else list(self.sealed)
+        return [*self.sealed, self._open_append()] if self.has_unsealed else list(self.sealed)
 
     def _fills_with_blocks(self, row_bytes: int) -> bool:
-        """A step that is too large to send is refused here, or it would take its parcel's other rows with it."""
+        """A step that is too large to send is refused here, or it would take its append's other rows with it."""
         assert self._packer is not None
         size = row_bytes + self._packer.block_bytes
         if size > self._max_body * 0.95:
@@ -122,9 +122,9 @@ class Backlog:
         assert self._packer is not None
         return np.frombuffer(b"".join(self.open), np.uint8).reshape(-1, self._packer.schema.record.itemsize)
 
-    def _open_parcel(self) -> Parcel:
+    def _open_append(self) -> PendingAppend:
         assert self._packer is not None
         chunk = self._packer.chunk(self._open_rows())
-        # Where the server paces its writers, two parcels fill the backlog.
+        # Where the server paces its writers, two appends fill the backlog.
         weight = max(chunk.nbytes, math.ceil(BACKLOG_BYTES * len(chunk) / (2 * self._chunk_rows)), 1)
-        return Parcel(chunk, self._sealed_rows + len(chunk), self.ended, weight)
+        return PendingAppend(chunk, self._sealed_rows + len(chunk), self.ended, weight)

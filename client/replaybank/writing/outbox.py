@@ -16,7 +16,7 @@ from ..process.interruptions import is_held_by_this_thread
 from ..protocol.arrays import Array
 from ..protocol.errors import InvalidRequest, ReplayError, Timeout, Unavailable
 from ..protocol.rows.chunk import Chunk
-from .backlog import BACKLOG_BYTES, Backlog, Parcel
+from .backlog import BACKLOG_BYTES, Backlog, PendingAppend
 
 logger = logging.getLogger("replaybank")
 
@@ -28,7 +28,7 @@ _FRESH_STREAM_BIT = 32
 
 
 class Outbox:
-    """Sends parcels in order, one at a time, and keeps each until it is acknowledged.
+    """Sends appends in order, one at a time, and keeps each until it is acknowledged.
 
     The actor drives the sending, without blocking, because a thread beside a busy actor can go for seconds without
     the GIL. A thread serves only an idle or disconnected writer. It is no daemon, so rows that are still here when
@@ -44,7 +44,7 @@ class Outbox:
         self.filling = threading.RLock()  # Guards the backlog.
         self._sending = threading.RLock()  # Guards the exchange, and is taken first.
         self._exchange: Exchange | None = None
-        self._stream_offset = 0  # Moves the rows that follow a dropped parcel to new streams.
+        self._stream_offset = 0  # Moves the rows that follow a dropped append to new streams.
         self._sent_aside = 0  # The rows up to here are stored, though they may still be in the backlog.
         self._acknowledged_at = 0.0
         self._refusal: ReplayError | None = None
@@ -104,22 +104,22 @@ class Outbox:
         """Sends every row and leaves the backlog and the exchange as the interrupted call has them."""
         deadline = time.monotonic() + timeout
         with self.filling:
-            parcels = [parcel for parcel in self.backlog.parcels() if not self._is_stored(parcel)]
-        for parcel in parcels:
-            exchange = self._exchange_for(parcel)
+            appends = [pending for pending in self.backlog.pending_appends() if not self._is_stored(pending)]
+        for pending in appends:
+            exchange = self._exchange_for(pending)
             try:
                 while exchange.poll(min(_LINGER_SECONDS, timeout), connect=True) is None:
                     if time.monotonic() >= deadline:
                         raise _too_slow(timeout)
             except ReplayError as error:
-                if len(parcel.chunk):
+                if len(pending.chunk):
                     raise type(error)(self._describe_unsent(error), error.status) from None
             finally:
                 exchange.abandon()
-            self._sent_aside = parcel.rows_so_far
+            self._sent_aside = pending.rows_so_far
 
-    def _is_stored(self, parcel: Parcel) -> bool:
-        return len(parcel.chunk) > 0 and parcel.rows_so_far <= self._sent_aside
+    def _is_stored(self, pending: PendingAppend) -> bool:
+        return len(pending.chunk) > 0 and pending.rows_so_far <= self._sent_aside
 
     def _seal(self) -> None:
         self.backlog.seal()
@@ -151,7 +151,7 @@ class Outbox:
 
     def _count_unsent(self) -> int:
         with self.filling:
-            return sum(len(parcel.chunk) for parcel in self.backlog.parcels() if not self._is_stored(parcel))
+            return sum(len(pending.chunk) for pending in self.backlog.pending_appends() if not self._is_stored(pending))
 
     def _describe_unsent(self, reason: object) -> str:
         return f"{self._count_unsent()} rows for buffer '{self._calls.name}' are not sent: {reason}"
@@ -176,31 +176,31 @@ class Outbox:
 
     def _advance(self, timeout: float, *, connect: bool) -> None:
         while exchange := self._exchange or self._begin():
-            self.due, parcel = time.monotonic() + _POLL_SECONDS, self.backlog.sealed[0]
+            self.due, pending = time.monotonic() + _POLL_SECONDS, self.backlog.sealed[0]
             reply: Reply | None = {}
             try:
-                if not self._is_stored(parcel):
+                if not self._is_stored(pending):
                     reply = exchange.poll(timeout, connect=connect)
             except ReplayError as error:
-                if len(parcel.chunk):  # Without word of a stream's end, the server goes by its silence.
-                    raise self._note_failure(error, parcel) from None
+                if len(pending.chunk):  # Without word of a stream's end, the server goes by its silence.
+                    raise self._note_failure(error, pending) from None
             if reply is None:
                 return
             self._calls.note_appended(reply)
             self._acknowledged_at, timeout = time.monotonic(), 0.0
-            self._finish_parcel()
+            self._finish_append()
 
-    def _note_failure(self, error: ReplayError, parcel: Parcel) -> ReplayError:
+    def _note_failure(self, error: ReplayError, pending: PendingAppend) -> ReplayError:
         if isinstance(error, InvalidRequest):  # Asking again cannot help, and would hold up all later rows.
-            refused = f"the server refused {len(parcel.chunk)} rows for buffer '{self._calls.name}'"
+            refused = f"the server refused {len(pending.chunk)} rows for buffer '{self._calls.name}'"
             error = InvalidRequest(f"{refused}, which are dropped: {error}")
             self._stream_offset += 1 << _FRESH_STREAM_BIT
-            self._finish_parcel()
+            self._finish_append()
         if not isinstance(error, Unavailable):
             self._refusal, self.blocked = error, True
         return error
 
-    def _finish_parcel(self) -> None:
+    def _finish_append(self) -> None:
         with self.filling:
             exchange, self._exchange = self._exchange, None
             self.backlog.drop_oldest()
@@ -219,10 +219,10 @@ class Outbox:
         self._exchange = self._exchange_for(backlog.sealed[0])
         return self._exchange
 
-    def _exchange_for(self, parcel: Parcel) -> Exchange:
-        chunk, rows_so_far, ended, _ = parcel
+    def _exchange_for(self, pending: PendingAppend) -> Exchange:
+        chunk, rows_so_far, ended, _ = pending
         if self._stream_offset:
-            chunk = Chunk(chunk.schema, chunk.rows.copy(), chunk.sheets)
+            chunk = Chunk(chunk.schema, chunk.rows.copy(), chunk.blocks)
             chunk.streams[:] ^= self._stream_offset
         call = self._calls.append_call(chunk, self._id, rows_so_far, None)
         call.message["counts_rows"] = True

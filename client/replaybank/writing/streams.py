@@ -22,7 +22,7 @@ def checked_autoreset(autoreset: Any) -> str:
     )
 
 
-class Lanes:
+class VectorStreams:
     """One stream for each environment."""
 
     def __init__(self, count: int) -> None:

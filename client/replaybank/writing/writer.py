@@ -24,7 +24,7 @@ from ..protocol.schema.roles import Roles
 from ..protocol.schema.schema import PREFIX_BYTES, Schema
 from ..protocol.schema.tree import flatten
 from .outbox import Outbox
-from .streams import Lanes, checked_autoreset
+from .streams import VectorStreams, checked_autoreset
 
 _pack_prefix = struct.Struct("<dq").pack
 
@@ -199,12 +199,12 @@ class VectorWriter(Writer):
 
     def _start_afresh(self) -> None:
         super()._start_afresh()
-        self._lanes = Lanes(self._num_envs)
+        self._streams = VectorStreams(self._num_envs)
         self._before_fillers: list[Flag] = []
 
     def reset(self, envs: Any = True) -> None:
         """As `Writer.reset`, for all environments or for those in the mask `envs`."""
-        self._lanes.reset(checked_mask(envs, "envs", self._num_envs))
+        self._streams.reset(checked_mask(envs, "envs", self._num_envs))
         self._end_streams()
 
     def cut(self, step: Any = None) -> None:
@@ -214,12 +214,12 @@ class VectorWriter(Writer):
                 leaves = flatten(step)
                 found = self._ends(lambda name: np.atleast_1d(as_array(leaves[name][1], name)))
                 ends = checked_mask(found, "flags", self._num_envs)
-        self._lanes.cut(ends)
+        self._streams.cut(ends)
         self._end_streams()
 
     def _put(self, packer: Packer, step: Any, priority: Any, skip: Any) -> None:
         skipped = None if skip is None else checked_mask(skip, "skip", self._num_envs)
-        unwanted = self._lanes.sure_to_drop(skipped) if packer.schema.groups else None
+        unwanted = self._streams.sure_to_drop(skipped) if packer.schema.groups else None
         try:
             chunk = Chunk(packer.schema, packer.pack_rows(step, self._num_envs, unwanted))
         except InvalidRequest as error:
@@ -231,7 +231,7 @@ class VectorWriter(Writer):
             heeded = slice(None) if skipped is None or self._before_fillers else ~skipped
             self._flags.refuse_nan(lambda name: chunk.column(name)[heeded])
         ends = self._ends(chunk.column) if self._before_fillers else None
-        rows = self._lanes.select(chunk.rows, skipped, ends)
+        rows = self._streams.select(chunk.rows, skipped, ends)
         if len(rows) and self._backlog.put(rows.reshape(-1).data):
             self._outbox.attend()
         if skipped is not None:
@@ -241,7 +241,7 @@ class VectorWriter(Writer):
         return np.asarray(any_set(self._before_fillers, columns).all(axis=1))
 
     def _stream_keys(self, *, only_ended: bool) -> Array:
-        return self._lanes.keys(only_ended=only_ended)
+        return self._streams.keys(only_ended=only_ended)
 
     def _propose_schema(self, step: Any) -> Schema:
         return self._calls.schema_for(step, batched=True)

@@ -11,10 +11,10 @@ from replaybank import __version__
 from replaybank.protocol.errors import InvalidRequest, NotFound, ReplayError
 from replaybank.protocol.limits import NAME_PATTERN
 
-from ..service.catalog import Bank
+from ..service.catalog import Catalog
 from .formats.codecs import JSON, MSGPACK
 from .http.access import Guard
-from .http.handler import Desk, refusal
+from .http.handler import RequestHandler, refusal
 from .monitoring.dashboard import DASHBOARD_ROUTES, add_dashboard_files
 from .monitoring.metrics import add_metrics
 from .routes import BUFFER, ROUTES, Route
@@ -26,11 +26,13 @@ _ERROR = {"type": "object", "properties": {"error": {"type": "string"}, "message
 class App:
     """FastAPI's middleware and dependency solver cost more than a sample does, so buffer calls go round them."""
 
-    def __init__(self, bank: Bank, token: str, *, owner: int | None = None, token_is_generated: bool = False) -> None:
-        self._desk = Desk(bank)
+    def __init__(
+        self, catalog: Catalog, token: str, *, owner: int | None = None, token_is_generated: bool = False
+    ) -> None:
+        self._handler = RequestHandler(catalog)
         self._guard = Guard(token, owner, token_is_generated)
-        self._fastapi = _fastapi(self._desk)
-        add_metrics(self._fastapi, bank, self._desk.timings)
+        self._fastapi = _fastapi(self._handler)
+        add_metrics(self._fastapi, catalog, self._handler.timings)
         self._direct = {
             route.path.removeprefix(f"{BUFFER}/"): route for route in ROUTES if route.path.startswith(f"{BUFFER}/")
         }
@@ -45,12 +47,12 @@ class App:
         name, _, verb = path[len(_BUFFERS) :].partition("/")
         route = self._direct.get(verb)
         if route and route.method == scope["method"] and path.startswith(_BUFFERS):
-            reply = await self._desk.answer(route, name, scope, headers, receive)
+            reply = await self._handler.answer(route, name, scope, headers, receive)
             return await reply(scope, receive, send)
         await self._fastapi(scope, receive, send)
 
 
-def _fastapi(desk: Desk) -> FastAPI:
+def _fastapi(handler: RequestHandler) -> FastAPI:
     api = FastAPI(title="replaybank", version=__version__, redoc_url=None, redirect_slashes=False)
 
     @api.get("/healthz")
@@ -69,22 +71,22 @@ def _fastapi(desk: Desk) -> FastAPI:
     for route in ROUTES:
         api.add_api_route(
             route.path,
-            _endpoint(route, desk),
+            _endpoint(route, handler),
             methods=[route.method],
             name=route.handler.__name__,
             description=inspect.getdoc(route.handler),
             openapi_extra=_describe(route),
         )
     for route in DASHBOARD_ROUTES:
-        api.add_api_route(route.path, _endpoint(route, desk), methods=[route.method], include_in_schema=False)
+        api.add_api_route(route.path, _endpoint(route, handler), methods=[route.method], include_in_schema=False)
     add_dashboard_files(api)
     return api
 
 
-def _endpoint(route: Route, desk: Desk) -> Any:
+def _endpoint(route: Route, handler: RequestHandler) -> Any:
     async def endpoint(request: Request) -> Response:
         name = request.path_params.get("name", "")
-        return await desk.answer(route, name, request.scope, dict(request.scope["headers"]), request.receive)
+        return await handler.answer(route, name, request.scope, dict(request.scope["headers"]), request.receive)
 
     return endpoint
 

@@ -25,7 +25,7 @@ from .tables.queue import Plan, Queue
 COUNTERS = ("appended", "sampled", "evicted", "updated", "stale", "overwritten", "passed_over", "unused", "cuts")
 
 
-class Wanted(NamedTuple):
+class SampleRequest(NamedTuple):
     """A sample's options, and the most bytes that its reply may hold."""
 
     batch_size: int
@@ -54,7 +54,7 @@ class Buffer:
         self._starved = False  # Whether a sample has lacked rows since the last append.
         self.starved_bound: int | None = None  # The lowest `min_version` that one of those had.
         self._packer: Packer | None = None
-        self._checked: tuple[Wanted, NStep | None] | None = None  # A learner asks for the same again and again.
+        self._checked: tuple[SampleRequest, NStep | None] | None = None  # A learner asks for the same again and again.
 
     @property
     def schema(self) -> Schema | None:
@@ -137,7 +137,7 @@ class Buffer:
         if self.store:
             self.store.clear()
 
-    def check_sample(self, wanted: Wanted) -> NStep | None:
+    def check_sample(self, wanted: SampleRequest) -> NStep | None:
         """Raises if no wait can make the sample possible."""
         if self._checked is None or self._checked[0] != wanted:
             self._check_options(wanted)
@@ -152,7 +152,7 @@ class Buffer:
             )
         return self._checked[1]
 
-    def why_not_sample(self, wanted: Wanted) -> str | None:
+    def why_not_sample(self, wanted: SampleRequest) -> str | None:
         self.check_sample(wanted)
         self._apply_version_floor(wanted)
         if lack := self._lack(wanted.batch_size, wanted.min_version):
@@ -164,7 +164,7 @@ class Buffer:
             return f"{lack} of version {wanted.min_version} or later"
         return self.limiter.why_not_sample()
 
-    def sample(self, wanted: Wanted, count: int) -> Reply:
+    def sample(self, wanted: SampleRequest, count: int) -> Reply:
         """Call straight after `why_not_sample` or `report`."""
         store, n_step = self.store, self.check_sample(wanted)
         assert store is not None
@@ -182,7 +182,7 @@ class Buffer:
         self.counters["unused"] += rows
         self.limiter.sampled -= rows * self.settings.window_length
 
-    def report(self, wanted: Wanted, max_priority: float) -> Reply:
+    def report(self, wanted: SampleRequest, max_priority: float) -> Reply:
         """What a client needs to split its batches over shards. The shards share their default priority."""
         self.check_sample(wanted)
         self._apply_version_floor(wanted)
@@ -199,7 +199,7 @@ class Buffer:
             "max_priority": store.max_priority,
         }
 
-    def plan_take(self, wanted: Wanted) -> Plan:
+    def plan_take(self, wanted: SampleRequest) -> Plan:
         assert self.queue is not None and self.store is not None
         return self.queue.plan(self.store, wanted.batch_size, wanted.min_version, wanted.reply_limit)
 
@@ -271,7 +271,7 @@ class Buffer:
         self.counters["stale"] += len(ids) - applied
         return {"applied": applied, "stale": len(ids) - applied}
 
-    def _check_options(self, wanted: Wanted) -> None:
+    def _check_options(self, wanted: SampleRequest) -> None:
         settings, store = self.settings, self.store
         if wanted.n_step > 1 and wanted.gamma is None:
             raise InvalidRequest(f"n_step={wanted.n_step} needs gamma, which has no default: pass gamma=0.99, say")
@@ -290,7 +290,7 @@ class Buffer:
             name = store.blueprint.roles.require("version", "min_version")
             raise InvalidRequest(f"min_version needs '{name}' to be one integer, not {store.schema.fields[name]}")
 
-    def _apply_version_floor(self, wanted: Wanted) -> None:
+    def _apply_version_floor(self, wanted: SampleRequest) -> None:
         if self.store and (gate := self.store.gate):
             gate.move_floor(NO_FLOOR if wanted.min_version is None else wanted.min_version)
             self.counters["passed_over"] += gate.passed_over

@@ -46,7 +46,7 @@ class Quota:
         self.settle(buffer)
 
     def check_blocks(self, store: Store, chunk: Chunk) -> None:
-        if not chunk.sheets:
+        if not chunk.blocks:
             return
         blocks, max_bytes = self.check_pools(store, chunk), _evicting_max_bytes(store.blueprint)
         if max_bytes is None:
@@ -54,13 +54,13 @@ class Quota:
                 self._budget.check(self.holder, _fixed_bytes(store.blueprint) + blocks)
             except OutOfSpace:
                 raise self._too_many_blocks(store, blocks) from None
-        elif (largest := max(sheet.entries["size"].max(initial=0) for sheet in chunk.sheets)) > max_bytes:
+        elif (largest := max(table.entries["size"].max(initial=0) for table in chunk.blocks)) > max_bytes:
             raise InvalidRequest(f"a value of {format_size(largest)} is over {self.holder}'s max_bytes")
 
     def check_pools(self, store: Store, chunk: Chunk) -> int:
         """The most that the pools can hold after `chunk`."""
-        sheets = chunk.sheets_by_kind
-        blocks = sum(pool.used_bytes + pool.most_bytes_for(sheets.get(pool.group.frame_bytes)) for pool in store.pools)
+        tables = chunk.blocks_by_kind
+        blocks = sum(pool.used_bytes + pool.most_bytes_for(tables.get(pool.group.frame_bytes)) for pool in store.pools)
         if blocks > store.pool_limit:
             raise self._too_many_blocks(store, blocks)
         return blocks

@@ -1,6 +1,6 @@
 """Appends as log records. They have a fixed layout, so that recovery can join thousands into one chunk.
 
-header | for each sheet its entry count and data size (2 x i64) | rows | each sheet's entries and data
+header | for each table its entry count and data size (2 x i64) | rows | each table's entries and data
 """
 
 import struct
@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from replaybank.protocol.arrays import Array
-from replaybank.protocol.blocks.table import ENTRY, Sheet
+from replaybank.protocol.blocks.table import ENTRY, BlockTable
 from replaybank.protocol.rows.chunk import Chunk
 from replaybank.protocol.schema.schema import Schema
 
@@ -36,10 +36,10 @@ def append_record(store: Store, chunk: Chunk | None, writer: int = 0, sequence: 
     ]
     if chunk is None:
         return record(Kind.APPEND, [*parts, bytes(16 * len(store.pools))])
-    parts += [struct.pack("<2q", len(sheet.entries), len(sheet.data)) for sheet in chunk.sheets]
+    parts += [struct.pack("<2q", len(table.entries), len(table.data)) for table in chunk.blocks]
     parts.append(chunk.rows.reshape(-1).data)
-    for sheet in chunk.sheets:
-        parts += sheet.entries.view(np.uint8).data, sheet.data.data
+    for table in chunk.blocks:
+        parts += table.entries.view(np.uint8).data, table.data.data
     return record(Kind.APPEND, parts)
 
 
@@ -62,12 +62,12 @@ def join_appends(records: Records, chosen: Array, schema: Schema) -> Appends:
     rows = headers["rows"]
     chunk = Chunk(schema, take(rows * schema.record.itemsize).reshape(-1, schema.record.itemsize))
     for group, (entry_counts, data_sizes) in zip(schema.groups, counts.transpose(1, 2, 0), strict=True):
-        sheet = Sheet(take(entry_counts * ENTRY.itemsize).view(ENTRY), take(data_sizes))
+        table = BlockTable(take(entry_counts * ENTRY.itemsize).view(ENTRY), take(data_sizes))
         earlier = (entry_counts.cumsum() - entry_counts).astype(np.int32)
-        keys, references = sheet.entries["key"], chunk.references(group)
+        keys, references = table.entries["key"], chunk.references(group)
         keys += (keys > 0) * earlier.repeat(entry_counts)
         references += (references > 0) * earlier.repeat(rows)[:, None]
-        chunk.sheets += (sheet,)
+        chunk.blocks += (table,)
     given = chunk.priorities
     given[:] = with_defaults(given, headers["max_priority"].repeat(rows))
     return Appends(headers, chunk)

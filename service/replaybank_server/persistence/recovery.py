@@ -11,7 +11,7 @@ from replaybank.protocol.errors import InvalidRequest
 from replaybank.protocol.rows.chunk import Chunk
 from replaybank.protocol.schema.schema import decode_schema
 
-from ..core.buffer import Buffer, Wanted
+from ..core.buffer import Buffer, SampleRequest
 from ..core.quota import Quota
 from ..core.settings import Settings
 from ..core.storage.inspection import check_structure
@@ -124,7 +124,7 @@ class Replay:
             self._admit(chunk := Chunk.from_message(message["packed"]))
             buffer.overwrite(message["ids"], chunk)
         elif kind == Kind.TAKE:
-            wanted = Wanted(message["count"], min_version=message["min_version"])
+            wanted = SampleRequest(message["count"], min_version=message["min_version"])
             buffer.take(buffer.plan_take(wanted), message["reader"], message["sequence"])
         elif kind == Kind.WINDOWS:
             self.store.finish_windows(message["ids"])

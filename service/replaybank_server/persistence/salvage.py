@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from replaybank.protocol.arrays import Array
-from replaybank.protocol.blocks.table import ENTRY, Sheet
+from replaybank.protocol.blocks.table import ENTRY, BlockTable
 from replaybank.protocol.errors import Conflict, NotFound
 from replaybank.protocol.rows.chunk import Chunk
 
@@ -41,7 +41,7 @@ class _Salvage(Replay):
                 return self.skip_to(number)
             self.lost.append(range(store.end, number))
             rows = np.zeros((number - store.end, store.schema.record.itemsize), np.uint8)
-            empty = Sheet(np.zeros(0, ENTRY), np.zeros(0, np.uint8))
+            empty = BlockTable(np.zeros(0, ENTRY), np.zeros(0, np.uint8))
             store.append(Chunk(store.schema, rows, (empty,) * len(store.pools)))
             store.streams.cut_all()
         super().reach(number)

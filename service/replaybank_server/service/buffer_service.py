@@ -12,7 +12,7 @@ from replaybank.protocol.rows.chunk import Chunk
 from replaybank.protocol.schema.schema import Schema
 
 from ..core.admission import check_write_back, prepare_append
-from ..core.buffer import Buffer, Wanted
+from ..core.buffer import Buffer, SampleRequest
 from ..core.deliveries import Turn
 from ..core.quota import Quota
 from ..core.readers.fields import Reply
@@ -35,7 +35,7 @@ ANYBODY = Turn()
 SILENT_SECONDS = 30
 
 
-class Hosted:
+class BufferService:
     def __init__(self, buffer: Buffer, quota: Quota, journal: Journal) -> None:
         self.buffer = buffer
         self.quota = quota
@@ -88,7 +88,7 @@ class Hosted:
             receipt = buffer.receipts.last(writer)
             return {"first_id": buffer.base + receipt.first, "count": receipt.rows}
         if count < len(chunk):
-            chunk = Chunk(chunk.schema, chunk.rows[-count:], chunk.sheets)
+            chunk = Chunk(chunk.schema, chunk.rows[-count:], chunk.blocks)
         return self._store(prepare_append(buffer, chunk), writer, sequence)
 
     def end_streams(self, keys: Array) -> None:
@@ -112,7 +112,7 @@ class Hosted:
         self._changed()
         return {"first_id": buffer.base + first, "count": len(chunk)}
 
-    async def sample(self, wanted: Wanted, caller: Caller, turn: Turn = ANYBODY) -> Reply:
+    async def sample(self, wanted: SampleRequest, caller: Caller, turn: Turn = ANYBODY) -> Reply:
         buffer, readers = self.buffer, self.buffer.readers
 
         def obstacle() -> str | None:
@@ -134,7 +134,7 @@ class Hosted:
         self.buffer.take_back(self.buffer.readers.close(reader, sequence))
         self.waiters.wake()
 
-    def sample_share(self, wanted: Wanted, count: int, max_priority: float) -> Reply:
+    def sample_share(self, wanted: SampleRequest, count: int, max_priority: float) -> Reply:
         """A shard's part of a batch. It never waits: whether the shards together have enough is for the client."""
         report = self.buffer.report(wanted, max_priority)
         return {"report": report} | (self._draw(wanted, count) if count and report["mass"] else {})
@@ -228,7 +228,7 @@ class Hosted:
                 self.journal.write_message(Kind.RETURNS, {"lasts": lasts, "returns": returns})
         return reply
 
-    def _draw(self, wanted: Wanted, count: int) -> Reply:
+    def _draw(self, wanted: SampleRequest, count: int) -> Reply:
         reply = self.buffer.sample(wanted, count)
         self.history.note_batch(reply["ids"])
         return reply

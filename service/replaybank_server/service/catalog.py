@@ -20,41 +20,43 @@ from ..persistence.journal import Journal
 from ..persistence.log import Log
 from ..persistence.records import Damage
 from ..persistence.recovery import Replay, recover
-from .buffer_service import Hosted
-from .disk_tasks import Upkeep
+from .buffer_service import BufferService
+from .disk_tasks import DiskTasks
 from .parameters import Parameters
-from .queue_service import HostedQueue
+from .queue_service import QueueService
 from .waiters import Caller, Waiters
 
 logger = logging.getLogger("replaybank")
 
 
-class Bank:
+class Catalog:
     """`unreadable` says why a buffer on the disk is not served. Its files stay until someone deletes it by name."""
 
     def __init__(self, data: DataDirectory, max_memory: int, max_body: int) -> None:
         self.budget = Budget(max_memory)
         self.max_body = max_body
-        self.hosted: dict[str, Hosted] = {}
+        self.services: dict[str, BufferService] = {}
         self.unreadable: dict[str, str] = {}
         self.parameters: dict[str, Parameters] = {}
         self._data = data
         self._waiters = Waiters("the server")
-        self._upkeep = Upkeep()
+        self._disk_tasks = DiskTasks()
         self._nonces: deque[str] = deque(maxlen=1024)  # Of the latest deletions and renamings.
         self._has_discarded = True
         for name, folders in sorted(data.folders("buffers").items()):
             self._recover_buffer(name, folders)
         # Only now, so that what grew past the budget while serving keeps no other buffer from coming back.
-        for hosted in self.hosted.values():
-            hosted.quota.settle(hosted.buffer)
+        for service in self.services.values():
+            service.quota.settle(service.buffer)
         for name, folders in data.folders("parameters").items():
             self._recover_parameters(name, folders[0])
 
-    def create(self, name: str, settings: Settings, schema: Schema | None, if_exists: str, nonce: str | None) -> Hosted:
+    def create(
+        self, name: str, settings: Settings, schema: Schema | None, if_exists: str, nonce: str | None
+    ) -> BufferService:
         """A repeat of the request with the same `nonce` changes nothing."""
         self._require_readable(checked_name(name))
-        old = self.hosted.get(name)
+        old = self.services.get(name)
         if old and nonce and old.journal.nonce == nonce:
             return old
         if old and if_exists == "error":
@@ -62,7 +64,7 @@ class Bank:
         if old and if_exists == "resume":
             old.resume(settings, schema)
             return old
-        if not old and len(self.hosted) >= MAX_BUFFERS:
+        if not old and len(self.services) >= MAX_BUFFERS:
             raise OutOfSpace(f"the server is at its limit of {MAX_BUFFERS} buffers")
         buffer, quota = Buffer(name, settings), Quota(self.budget, f"buffer '{name}'")
         quota.check_settings(buffer)
@@ -78,21 +80,21 @@ class Bank:
         quota.settle(buffer)
         return self._host(buffer, quota, journal)
 
-    def find(self, name: str) -> Hosted:
+    def find(self, name: str) -> BufferService:
         try:
-            return self.hosted[name]
+            return self.services[name]
         except KeyError:
             raise NotFound(self._absence(checked_name(name))) from None
 
-    async def wait_for(self, name: str, caller: Caller) -> Hosted:
+    async def wait_for(self, name: str, caller: Caller) -> BufferService:
         checked_name(name)
         try:
             await self._waiters.until_clear(
-                "a caller", name, lambda: None if name in self.hosted else self._absence(name), caller
+                "a caller", name, lambda: None if name in self.services else self._absence(name), caller
             )
         except Timeout:
             raise NeverCreated(self._absence(name)) from None
-        return self.hosted[name]
+        return self.services[name]
 
     def delete(self, name: str, nonce: str | None) -> None:
         if nonce in self._nonces:
@@ -113,10 +115,10 @@ class Bank:
         if nonce in self._nonces or name == to:
             return
         self._require_readable(checked_name(to))
-        hosted, old = self.find(name), self.hosted.get(to)
+        service, old = self.find(name), self.services.get(to)
         if old and not replace:
             raise Conflict(f"buffer '{to}' exists: choose another name, or ask to replace it")
-        buffer, journal, folder = hosted.buffer, hosted.journal, hosted.journal.log.directory
+        buffer, journal, folder = service.buffer, service.journal, service.journal.log.directory
         journal.move_to(self._data.new_folder("buffers", to))
         try:
             if old:
@@ -124,9 +126,9 @@ class Bank:
         except OutOfSpace:
             journal.move_to(folder)
             raise
-        del self.hosted[name]
-        hosted.quota.release()
-        hosted.waiters.dismiss(NotFound(f"buffer '{name}' was renamed to '{to}'"))
+        del self.services[name]
+        service.quota.release()
+        service.waiters.dismiss(NotFound(f"buffer '{name}' was renamed to '{to}'"))
         buffer.name, quota = to, Quota(self.budget, f"buffer '{to}'")
         quota.settle(buffer)
         self._host(buffer, quota, journal)
@@ -150,44 +152,46 @@ class Bank:
 
     def tick(self) -> None:
         """Call once a second."""
-        for hosted in self.hosted.values():
-            hosted.tick()
-            self._upkeep.start(hosted.journal, hosted.waiters)
+        for service in self.services.values():
+            service.tick()
+            self._disk_tasks.start(service.journal, service.waiters)
         for parameters in self.parameters.values():
-            self._upkeep.start(parameters, parameters.waiters)
+            self._disk_tasks.start(parameters, parameters.waiters)
         if self._has_discarded:
             self._has_discarded = False
             asyncio.get_running_loop().run_in_executor(None, self._data.empty_discarded)
 
     def dismiss_waiters(self) -> None:
-        holders: list[Hosted | Parameters] = [*self.hosted.values(), *self.parameters.values()]
+        holders: list[BufferService | Parameters] = [*self.services.values(), *self.parameters.values()]
         for waiters in (self._waiters, *(holder.waiters for holder in holders)):
             waiters.dismiss(Unavailable("the server is stopping"))
 
     async def save(self) -> None:
-        await self._upkeep.finish([*(hosted.journal for hosted in self.hosted.values()), *self.parameters.values()])
+        await self._disk_tasks.finish(
+            [*(service.journal for service in self.services.values()), *self.parameters.values()]
+        )
 
-    async def _put_on_disk(self, hosted: Hosted) -> None:
+    async def _put_on_disk(self, service: BufferService) -> None:
         """Returns with no disk task running."""
-        await self._upkeep.until_idle(hosted.journal)
-        if self.hosted.get(hosted.buffer.name) is hosted:
-            self._upkeep.start(hosted.journal, hosted.waiters, closing=True)
-            await self._upkeep.until_idle(hosted.journal)
-        if self._upkeep.is_failing(hosted.journal):
-            raise OutOfSpace(f"cannot put buffer '{hosted.buffer.name}' on the disk; the server's log says why")
+        await self._disk_tasks.until_idle(service.journal)
+        if self.services.get(service.buffer.name) is service:
+            self._disk_tasks.start(service.journal, service.waiters, closing=True)
+            await self._disk_tasks.until_idle(service.journal)
+        if self._disk_tasks.is_failing(service.journal):
+            raise OutOfSpace(f"cannot put buffer '{service.buffer.name}' on the disk; the server's log says why")
 
-    def _host(self, buffer: Buffer, quota: Quota, journal: Journal) -> Hosted:
-        hosted = self.hosted[buffer.name] = (HostedQueue if buffer.queue else Hosted)(buffer, quota, journal)
+    def _host(self, buffer: Buffer, quota: Quota, journal: Journal) -> BufferService:
+        service = self.services[buffer.name] = (QueueService if buffer.queue else BufferService)(buffer, quota, journal)
         self._waiters.wake()
-        return hosted
+        return service
 
-    def _retire(self, hosted: Hosted, reason: ReplayError) -> None:
-        self._discard(hosted.journal.log.directory)
-        del self.hosted[hosted.buffer.name]
-        self._upkeep.cancel(hosted.journal)
-        hosted.journal.log.close()
-        hosted.quota.release()
-        hosted.waiters.dismiss(reason)
+    def _retire(self, service: BufferService, reason: ReplayError) -> None:
+        self._discard(service.journal.log.directory)
+        del self.services[service.buffer.name]
+        self._disk_tasks.cancel(service.journal)
+        service.journal.log.close()
+        service.quota.release()
+        service.waiters.dismiss(reason)
 
     def _discard(self, folder: Path) -> None:
         self._data.discard(folder)
@@ -198,7 +202,7 @@ class Bank:
         try:
             for folder in folders:  # More than one only after a crash in the middle of a replace.
                 replay = Replay(quota)
-                if name not in self.hosted and (journal := recover(folder, replay)) and replay.buffer:
+                if name not in self.services and (journal := recover(folder, replay)) and replay.buffer:
                     replay.buffer.name = name  # So that a folder can be renamed.
                     self._host(replay.buffer, quota, journal)
                     logger.info("recovered buffer '%s' with %d rows", name, replay.buffer.size)
@@ -226,6 +230,6 @@ class Bank:
 
     def _absence(self, name: str) -> str:
         self._require_readable(name)
-        others = f"; there are {', '.join(sorted(self.hosted)[:10])}" if self.hosted else ""
-        others += f" and {len(self.hosted) - 10} more" * (len(self.hosted) > 10)
+        others = f"; there are {', '.join(sorted(self.services)[:10])}" if self.services else ""
+        others += f" and {len(self.services) - 10} more" * (len(self.services) > 10)
         return f"there is no buffer '{name}'{others}"

@@ -12,7 +12,7 @@ from .waiters import Waiters
 logger = logging.getLogger("replaybank")
 
 
-class Keeper(Protocol):
+class LogOwner(Protocol):
     log: Log
 
     @property
@@ -21,42 +21,42 @@ class Keeper(Protocol):
     async def keep_up(self, *, closing: bool = False) -> None: ...
 
 
-class Upkeep:
+class DiskTasks:
     def __init__(self) -> None:
-        self._tasks: dict[Keeper, asyncio.Task[None]] = {}
-        self._failing: set[Keeper] = set()
+        self._tasks: dict[LogOwner, asyncio.Task[None]] = {}
+        self._failing: set[LogOwner] = set()
 
-    def start(self, keeper: Keeper, waiters: Waiters, *, closing: bool = False) -> None:
+    def start(self, owner: LogOwner, waiters: Waiters, *, closing: bool = False) -> None:
         def done(task: object) -> None:
-            del self._tasks[keeper]
+            del self._tasks[owner]
             waiters.wake()  # They may have waited for the disk.
 
-        if keeper not in self._tasks and (keeper.is_behind or keeper in self._failing):
-            self._tasks[keeper] = asyncio.create_task(self._run(keeper, closing=closing))
-            self._tasks[keeper].add_done_callback(done)
+        if owner not in self._tasks and (owner.is_behind or owner in self._failing):
+            self._tasks[owner] = asyncio.create_task(self._run(owner, closing=closing))
+            self._tasks[owner].add_done_callback(done)
 
-    async def until_idle(self, keeper: Keeper) -> None:
-        while keeper in self._tasks:
-            await asyncio.wait([self._tasks[keeper]])
+    async def until_idle(self, owner: LogOwner) -> None:
+        while owner in self._tasks:
+            await asyncio.wait([self._tasks[owner]])
 
-    def is_failing(self, keeper: Keeper) -> bool:
-        return keeper in self._failing
+    def is_failing(self, owner: LogOwner) -> bool:
+        return owner in self._failing
 
-    def cancel(self, keeper: Keeper) -> None:
-        self._failing.discard(keeper)
-        if task := self._tasks.get(keeper):
+    def cancel(self, owner: LogOwner) -> None:
+        self._failing.discard(owner)
+        if task := self._tasks.get(owner):
             task.cancel()
 
-    async def finish(self, keepers: list[Keeper]) -> None:
+    async def finish(self, owners: list[LogOwner]) -> None:
         """Puts everything on the disk, for a shutdown."""
         await asyncio.gather(*self._tasks.values(), return_exceptions=True)
-        await asyncio.gather(*(self._run(keeper, closing=True) for keeper in keepers))
+        await asyncio.gather(*(self._run(owner, closing=True) for owner in owners))
 
-    async def _run(self, keeper: Keeper, *, closing: bool = False) -> None:
+    async def _run(self, owner: LogOwner, *, closing: bool = False) -> None:
         try:
-            await keeper.keep_up(closing=closing)
-            self._failing.discard(keeper)
+            await owner.keep_up(closing=closing)
+            self._failing.discard(owner)
         except (OSError, OutOfSpace) as error:
-            if keeper not in self._failing:
-                logger.error("cannot keep %s up to date, and will try again: %s", keeper.log.directory, error)
-            self._failing.add(keeper)
+            if owner not in self._failing:
+                logger.error("cannot keep %s up to date, and will try again: %s", owner.log.directory, error)
+            self._failing.add(owner)

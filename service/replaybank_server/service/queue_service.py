@@ -7,22 +7,22 @@ import numpy as np
 from replaybank.protocol.errors import InvalidRequest, OutOfSpace
 from replaybank.protocol.rows.chunk import Chunk
 
-from ..core.buffer import Wanted
+from ..core.buffer import SampleRequest
 from ..core.deliveries import Turn
 from ..core.readers.fields import Reply
 from ..core.tables.queue import Queue, joined
 from ..persistence.records import Kind
-from .buffer_service import ANYBODY, Hosted
+from .buffer_service import ANYBODY, BufferService
 from .waiters import Caller
 
 
-class HostedQueue(Hosted):
+class QueueService(BufferService):
     @property
     def queue(self) -> Queue:
         assert self.buffer.queue is not None
         return self.buffer.queue
 
-    async def sample(self, wanted: Wanted, caller: Caller, turn: Turn = ANYBODY) -> Reply:
+    async def sample(self, wanted: SampleRequest, caller: Caller, turn: Turn = ANYBODY) -> Reply:
         """Reader 0 has nobody to repeat its request, so its batch is not kept."""
         reader, sequence, ahead = turn
         if ahead:
@@ -72,9 +72,9 @@ class HostedQueue(Hosted):
 
     def _drop_stale_rows(self) -> None:
         """By taking all the others for no reader, which leaves them at the front."""
-        self._take(Wanted(self.buffer.size + 1, min_version=self.buffer.starved_bound), None, 0)
+        self._take(SampleRequest(self.buffer.size + 1, min_version=self.buffer.starved_bound), None, 0)
 
-    def _take(self, wanted: Wanted, reader: int | None, sequence: int) -> Reply:
+    def _take(self, wanted: SampleRequest, reader: int | None, sequence: int) -> Reply:
         plan = self.buffer.plan_take(wanted)
         taking = {"count": wanted.batch_size, "min_version": wanted.min_version, "reader": reader, "sequence": sequence}
         self.journal.write_message(Kind.TAKE, taking)

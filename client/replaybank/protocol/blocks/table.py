@@ -31,7 +31,7 @@ _KEY_PAYS_AFTER = 4
 
 
 @dataclass(slots=True)
-class Sheet:
+class BlockTable:
     entries: Array
     data: Array
 
@@ -39,12 +39,12 @@ class Sheet:
         return [self.entries.view(np.uint8), self.data]
 
     @classmethod
-    def from_message(cls, message: Any) -> "Sheet":
+    def from_message(cls, message: Any) -> "BlockTable":
         match message:
             case [np.ndarray(ndim=1) as table, np.ndarray(ndim=1) as data] if table.dtype == data.dtype == np.uint8:
                 if len(table) % ENTRY.itemsize == 0:
                     return cls(table.view(ENTRY), data)
-        raise InvalidRequest("a packed sheet is a table and its data")
+        raise InvalidRequest("a block table is its entries and their data")
 
     def starts(self) -> Array:
         return np.concatenate([[0], self.entries["size"].cumsum(dtype=np.int64)])
@@ -65,7 +65,7 @@ class Block(NamedTuple):
     key: "Block | None" = None
 
 
-class SheetBuilder:
+class BlockTableBuilder:
     """Gives each distinct value a number. With `frame_bytes` the values are frames, and are compressed."""
 
     def __init__(self, frame_bytes: int, max_bytes: float) -> None:
@@ -114,12 +114,12 @@ class SheetBuilder:
         digest = digest_of(value)
         return self._numbers.get(digest) or (self._add(Block(digest, value)) if value else 0)
 
-    def take(self, count: int) -> Sheet:
+    def take(self, count: int) -> BlockTable:
         """The first `count` blocks. Call `clear` once they are safe."""
         numbers, blocks = self._numbers, self._blocks[:count]
         table = [_pack_entry(digest, len(data), numbers[key.digest] if key else 0) for digest, data, key in blocks]
         data = b"".join([block.data for block in blocks])
-        return Sheet(np.frombuffer(b"".join(table), ENTRY), np.frombuffer(data, np.uint8))
+        return BlockTable(np.frombuffer(b"".join(table), ENTRY), np.frombuffer(data, np.uint8))
 
     def keep(self, count: int) -> None:
         self._forget_stacks()
@@ -129,7 +129,7 @@ class SheetBuilder:
             self.nbytes -= len(block.data) + _ENTRY_BYTES
 
     def clear(self) -> None:
-        # The next sheet's first stacks overlap this one's last, whose frames need not be compressed again.
+        # The next table's first stacks overlap this one's last, whose frames need not be compressed again.
         previous = {block.digest: block for block in self._blocks[-256:] if len(block.data) < self._frame_bytes}
         self._forget_stacks()
         self._numbers, self._blocks, self._previous, self.nbytes = {}, [], previous, 0

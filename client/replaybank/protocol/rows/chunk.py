@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ..arrays import Array
-from ..blocks.table import Sheet
+from ..blocks.table import BlockTable
 from ..errors import InvalidRequest
 from ..schema.schema import PREFIX_BYTES, Group, Schema, decode_schema
 from .columns import frames_at, values_at
@@ -19,27 +19,27 @@ class Chunk:
     """The rows of one append. It needs no other message to be understood.
 
     `rows` is uint8, one `schema.record` each. Frames and values of variable length are there as numbers, which count
-    from 1 into the sheet of their group.
+    from 1 into the table of their group.
     """
 
     schema: Schema
     rows: Array
-    sheets: tuple[Sheet, ...] = ()
+    blocks: tuple[BlockTable, ...] = ()
 
     def __len__(self) -> int:
         return len(self.rows)
 
     @property
     def nbytes(self) -> int:
-        return self.rows.nbytes + sum(sheet.entries.nbytes + sheet.data.nbytes for sheet in self.sheets)
+        return self.rows.nbytes + sum(table.entries.nbytes + table.data.nbytes for table in self.blocks)
 
     @property
     def raw_bytes(self) -> int:
         """The size once unpacked."""
         size = len(self) * self.schema.raw_bytes
-        for group, sheet in zip(self.schema.groups, self.sheets, strict=True):
+        for group, table in zip(self.schema.groups, self.blocks, strict=True):
             if not group.frame_bytes:
-                size += int(np.diff(sheet.starts(), prepend=0)[self.references(group)].sum())
+                size += int(np.diff(table.starts(), prepend=0)[self.references(group)].sum())
         return size
 
     @property
@@ -51,9 +51,9 @@ class Chunk:
         return self.rows.view(np.int64)[:, 1]
 
     @property
-    def sheets_by_kind(self) -> dict[int, Sheet]:
+    def blocks_by_kind(self) -> dict[int, BlockTable]:
         """By their groups' `frame_bytes`."""
-        return {group.frame_bytes: sheet for group, sheet in zip(self.schema.groups, self.sheets, strict=True)}
+        return {group.frame_bytes: table for group, table in zip(self.schema.groups, self.blocks, strict=True)}
 
     def column(self, name: str) -> Array:
         return self.rows.view(self.schema.record)[name + "."][:, 0]
@@ -63,35 +63,35 @@ class Chunk:
 
     def to_message(self) -> dict[str, Any]:
         message: dict[str, Any] = {"schema": self.schema.encoded, "rows": self.rows}
-        if self.sheets:
-            message["sheets"] = [sheet.to_message() for sheet in self.sheets]
+        if self.blocks:
+            message["sheets"] = [table.to_message() for table in self.blocks]
         return message
 
     @classmethod
     def from_message(cls, message: dict[str, Any]) -> "Chunk":
-        """Checks the form. The sheets' content is left to the server."""
-        encoded, rows, sheets = message.get("schema"), message.get("rows"), message.get("sheets", [])
-        if type(encoded) is not bytes or type(rows) is not np.ndarray or type(sheets) is not list:
+        """Checks the form. The blocks' content is left to the server."""
+        encoded, rows, blocks = message.get("schema"), message.get("rows"), message.get("sheets", [])
+        if type(encoded) is not bytes or type(rows) is not np.ndarray or type(blocks) is not list:
             raise InvalidRequest("a packed chunk needs 'schema' and 'rows'")
         schema = decode_schema(encoded)
         if rows.dtype != np.uint8 or rows.shape[1:] != (PREFIX_BYTES + schema.width,):
             raise InvalidRequest("the packed rows do not match their schema")
-        if len(sheets) != len(schema.groups):
-            raise InvalidRequest("the packed sheets do not match their schema")
-        return cls(schema, rows, tuple(map(Sheet.from_message, sheets)))
+        if len(blocks) != len(schema.groups):
+            raise InvalidRequest("the packed blocks do not match their schema")
+        return cls(schema, rows, tuple(map(BlockTable.from_message, blocks)))
 
     def unpack(self) -> dict[str, Any]:
         """The values by field name."""
         values: dict[str, Any] = {name: self.column(name) for name in self.schema.columns}
-        for group, sheet in zip(self.schema.groups, self.sheets, strict=True):
-            starts = sheet.starts()
+        for group, table in zip(self.schema.groups, self.blocks, strict=True):
+            starts = table.starts()
             if group.frame_bytes:
-                frames = sheet.frames(np.arange(len(sheet.entries)), starts, group.frame_bytes)
+                frames = table.frames(np.arange(len(table.entries)), starts, group.frame_bytes)
             for column in group.columns:
                 numbers = values[column.name]
                 values[column.name] = (
                     frames_at(frames, numbers, column)
                     if column.stack
-                    else values_at(sheet.data, starts, numbers, column)
+                    else values_at(table.data, starts, numbers, column)
                 )
         return values

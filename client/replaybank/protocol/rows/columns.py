@@ -54,18 +54,18 @@ def read_columns(layout: Layout, reply: dict[str, Any]) -> dict[str, Any]:
     """A reply's values by field name."""
     data, placed = reply["columns"], place_columns(layout)[0]
     values: dict[str, Any] = {name: owned(place.view(data)) for name, place in placed.items()}
-    for group, sheet in zip(layout.schema.groups, reply.get("sheets", ()), strict=True):
+    for group, table in zip(layout.schema.groups, reply.get("sheets", ()), strict=True):
         if not group.frame_bytes:
-            starts = np.concatenate([[0], sheet["sizes"].cumsum(dtype=np.int64)])
-            values |= {c.name: values_at(sheet["raw"], starts, values[c.name], c) for c in group.columns}
+            starts = np.concatenate([[0], table["sizes"].cumsum(dtype=np.int64)])
+            values |= {c.name: values_at(table["raw"], starts, values[c.name], c) for c in group.columns}
             continue
-        if "lz4" in sheet:
-            frames = decode_frames(sheet["lz4"], sheet["keys"], group.frame_bytes)
+        if "lz4" in table:
+            frames = decode_frames(table["lz4"], table["keys"], group.frame_bytes)
         else:
-            frames = sheet["raw"].reshape(-1, group.frame_bytes)
+            frames = table["raw"].reshape(-1, group.frame_bytes)
         numbers = np.concatenate([values[column.name].reshape(-1) for column in group.columns])
         in_order = (
-            "raw" in sheet and len(numbers) == len(frames) and bool((numbers == np.arange(1, len(frames) + 1)).all())
+            "raw" in table and len(numbers) == len(frames) and bool((numbers == np.arange(1, len(frames) + 1)).all())
         )
         values |= {c.name: frames_at(frames, values[c.name], c, in_order=in_order) for c in group.columns}
     return values

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..arrays import Array, as_array
-from ..blocks.table import SheetBuilder
+from ..blocks.table import BlockTableBuilder
 from ..errors import InvalidRequest
 from ..limits import MAX_BATCH_ROWS, MAX_REPLY_BYTES
 from ..schema.schema import PREFIX_BYTES, Column, Schema
@@ -24,7 +24,7 @@ class Packer:
 
     def __init__(self, schema: Schema, max_block_bytes: float = math.inf) -> None:
         self.schema = schema
-        self._builders = [SheetBuilder(group.frame_bytes, max_block_bytes) for group in schema.groups]
+        self._builders = [BlockTableBuilder(group.frame_bytes, max_block_bytes) for group in schema.groups]
         self._builder_of = {
             column.name: builder
             for group, builder in zip(schema.groups, self._builders, strict=True)
@@ -91,7 +91,7 @@ class Packer:
 
     def chunk(self, rows: Array) -> Chunk:
         """`rows`, which were packed since `clear`, with their blocks."""
-        return Chunk(self.schema, rows, tuple(map(SheetBuilder.take, self._builders, self._count_blocks(rows))))
+        return Chunk(self.schema, rows, tuple(map(BlockTableBuilder.take, self._builders, self._count_blocks(rows))))
 
     def clear(self) -> None:
         for builder in self._builders:

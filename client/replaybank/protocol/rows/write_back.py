@@ -36,7 +36,7 @@ def pack_write_back(schema: Schema | None, ids: Array, rows: Any) -> tuple[Array
     packer, ids = Packer(part), ids.reshape(-1)
     chunk = packer.chunk(packer.pack_rows(values, len(ids)))
     real = ids != PADDING
-    return (ids, chunk) if real.all() else (ids[real], Chunk(part, chunk.rows[real], chunk.sheets))
+    return (ids, chunk) if real.all() else (ids[real], Chunk(part, chunk.rows[real], chunk.blocks))
 
 
 @functools.lru_cache(maxsize=64)

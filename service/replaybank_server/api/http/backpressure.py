@@ -9,7 +9,7 @@ LARGE_BYTES = 2**17  # Below this a body costs no more than its connection's buf
 _APPENDS_PER_TURN = 4
 
 
-class Turnstile:
+class AppendGate:
     """Lets a few appends through in each turn of the event loop, in order. Any other request goes ahead of them."""
 
     def __init__(self) -> None:
@@ -64,7 +64,7 @@ class Traffic:
     """Appends, other requests and replies each have `limit` bytes, so that waiting actors never keep a learner out."""
 
     def __init__(self, limit: int) -> None:
-        self.turnstile = Turnstile()
+        self.append_gate = AppendGate()
         self.appends, self.others = Allowance(limit), Allowance(limit)
         self.reply_bytes = 0
         self._limit = limit

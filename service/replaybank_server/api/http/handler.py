@@ -13,7 +13,7 @@ from replaybank.protocol.limits import format_size
 from replaybank.protocol.wire import Bytes
 
 from ...core.settings import RoleNames
-from ...service.catalog import Bank
+from ...service.catalog import Catalog
 from ..formats.codecs import JSON, Codec, codec_named
 from ..monitoring.timings import Timings
 from ..routes import BUFFER, Context, Route
@@ -59,18 +59,18 @@ def refusal(error: ReplayError, headers: Headers) -> Parts:
     return reply
 
 
-class Desk:
-    def __init__(self, bank: Bank) -> None:
+class RequestHandler:
+    def __init__(self, catalog: Catalog) -> None:
         self.timings = Timings()
-        self._bank = bank
-        self._traffic = Traffic(max(2 * bank.max_body, bank.budget.limit // 16))
+        self._catalog = catalog
+        self._traffic = Traffic(max(2 * catalog.max_body, catalog.budget.limit // 16))
 
     async def answer(self, route: Route, name: str, scope: Scope, headers: Headers, receive: Receive) -> Parts:
         started = perf_counter()
         codec, traffic, reserved = reply_codec(headers), self._traffic, 0
         allowance = traffic.appends if route.yields else traffic.others
         sent_as = codec_named(headers.get(b"content-type"))
-        limit = min(self._bank.max_body, sent_as.body_limit) if sent_as else self._bank.max_body
+        limit = min(self._catalog.max_body, sent_as.body_limit) if sent_as else self._catalog.max_body
         try:
             size = limit if b"transfer-encoding" in headers else int(headers.get(b"content-length", 0))
             self._check_size(route, size, limit)
@@ -79,12 +79,12 @@ class Desk:
                 reserved = size
             body = await self._read_body(route, receive, limit)
             if route.yields:
-                await traffic.turnstile.enter()
+                await traffic.append_gate.enter()
             try:
                 request = route.message.model_validate(_content(route, scope, headers, sent_as, body))
             except ValidationError as error:
                 raise InvalidRequest(_explain(error)) from None
-            reply = await route.handler(Context(self._bank, name, codec, receive, traffic), request)
+            reply = await route.handler(Context(self._catalog, name, codec, receive, traffic), request)
             return Parts(200, codec, codec.encode(reply), traffic)
         except ReplayError as error:
             self.timings.refusals[route.handler.__name__, type(error).__name__] += 1
@@ -108,7 +108,9 @@ class Desk:
 
     def _check_size(self, route: Route, size: int, limit: int) -> None:
         if size > limit:
-            bound = "the server's --max-body" if limit == self._bank.max_body else "JSON's limit (msgpack takes more)"
+            bound = (
+                "the server's --max-body" if limit == self._catalog.max_body else "JSON's limit (msgpack takes more)"
+            )
             story = f"a body of {format_size(size)} is over {bound} of {format_size(limit)}"
             if route.path.startswith(f"{BUFFER}/"):
                 raise InvalidRequest(f"{story}: send fewer rows at once", 413)

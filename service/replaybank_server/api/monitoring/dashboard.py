@@ -33,19 +33,19 @@ class RowNear(messages.Message):
 
 async def dashboard_overview(context: Context, request: messages.Message) -> Reply:
     """Far less than the list of buffers gives, so that it stays cheap with hundreds of them."""
-    bank = context.bank
+    catalog = context.catalog
     buffers = [
-        {"name": name, "size": hosted.buffer.size, "capacity": hosted.buffer.settings.capacity}
-        for name, hosted in sorted(bank.hosted.items())
+        {"name": name, "size": service.buffer.size, "capacity": service.buffer.settings.capacity}
+        for name, service in sorted(catalog.services.items())
     ]
-    memory = {"reserved": bank.budget.used, "limit": bank.budget.limit}
-    return {"buffers": buffers, "unreadable": bank.unreadable, "memory": memory}
+    memory = {"reserved": catalog.budget.used, "limit": catalog.budget.limit}
+    return {"buffers": buffers, "unreadable": catalog.unreadable, "memory": memory}
 
 
 async def dashboard_buffer(context: Context, request: messages.Message) -> Reply:
-    hosted = context.hosted
-    buffer, history = hosted.buffer, hosted.history
-    return hosted.describe() | {
+    service = context.service
+    buffer, history = service.buffer, service.history
+    return service.describe() | {
         "stored_rows": buffer.end - buffer.head,
         "traffic": history.traffic(),
         "episodes": history.returns.episodes,
@@ -57,7 +57,7 @@ async def dashboard_buffer(context: Context, request: messages.Message) -> Reply
 
 async def dashboard_row(context: Context, request: RowNear) -> Reply:
     """The stored row nearest to an id, since rows leave while someone looks, and its neighbours in its stream."""
-    buffer = context.hosted.buffer
+    buffer = context.service.buffer
     store = buffer.store
     if store is None or not store.size:
         raise NotFound(f"buffer '{buffer.name}' holds no rows")

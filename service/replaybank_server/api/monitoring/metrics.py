@@ -11,8 +11,8 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 
 from ...core.buffer import COUNTERS
 from ...core.readers.fields import Reply
-from ...service.buffer_service import Hosted
-from ...service.catalog import Bank
+from ...service.buffer_service import BufferService
+from ...service.catalog import Catalog
 from .timings import BOUNDS, Timings
 
 _BUFFERS_PER_TURN = 16
@@ -49,7 +49,7 @@ class _Collected(NamedTuple):
         return [self.family]
 
 
-def add_metrics(api: FastAPI, bank: Bank, timings: Timings) -> None:
+def add_metrics(api: FastAPI, catalog: Catalog, timings: Timings) -> None:
     process = ProcessCollector(registry=None)
 
     @api.get("/metrics", response_class=Response)
@@ -57,19 +57,19 @@ def add_metrics(api: FastAPI, bank: Bank, timings: Timings) -> None:
         """Sizes, counters, waits and latencies in Prometheus's text format."""
         # The pauses let learners in, however many buffers there are.
         infos, parts = [], []
-        for hosted in list(bank.hosted.values()):
-            infos.append(_info(hosted))
+        for service in list(catalog.services.values()):
+            infos.append(_info(service))
             if len(infos) % _BUFFERS_PER_TURN == 0:
                 await asyncio.sleep(0)
-        for family in itertools.chain(_buffers(infos), _waits(infos), _server(bank), _requests(timings)):
+        for family in itertools.chain(_buffers(infos), _waits(infos), _server(catalog), _requests(timings)):
             parts.append(generate_latest(_Collected(family)))
             await asyncio.sleep(0)
         return Response(b"".join(parts) + generate_latest(process), media_type=CONTENT_TYPE_LATEST)
 
 
-def _info(hosted: Hosted) -> Reply:
-    store = hosted.buffer.store
-    return hosted.describe() | {"episodes": store.streams.episode_count if store else 0}
+def _info(service: BufferService) -> Reply:
+    store = service.buffer.store
+    return service.describe() | {"episodes": store.streams.episode_count if store else 0}
 
 
 def _buffers(infos: list[Reply]) -> Iterator[Metric]:
@@ -101,11 +101,11 @@ def _waits(infos: list[Reply]) -> Iterator[Metric]:
     yield from (callers, longest)
 
 
-def _server(bank: Bank) -> Iterator[Metric]:
-    yield GaugeMetricFamily("replaybank_memory_reserved_bytes", "Memory promised to its holders.", bank.budget.used)
-    yield GaugeMetricFamily("replaybank_memory_limit_bytes", "The server's --max-memory.", bank.budget.limit)
+def _server(catalog: Catalog) -> Iterator[Metric]:
+    yield GaugeMetricFamily("replaybank_memory_reserved_bytes", "Memory promised to its holders.", catalog.budget.used)
+    yield GaugeMetricFamily("replaybank_memory_limit_bytes", "The server's --max-memory.", catalog.budget.limit)
     yield GaugeMetricFamily(
-        "replaybank_unreadable_buffers", "Buffers on the disk but not served.", len(bank.unreadable)
+        "replaybank_unreadable_buffers", "Buffers on the disk but not served.", len(catalog.unreadable)
     )
 
 

@@ -59,11 +59,11 @@ def gather(
         store.ring.gather(other_slots, other_spans, columns)
     reply = {"schema": store.schema.encoded, "columns": columns, "ids": store.ids_of(slots)}
     if store.pools:
-        reply["sheets"] = [_sheet(pool, layout, columns, limit) for pool in store.pools]
+        reply["sheets"] = [_block_reply(pool, layout, columns, limit) for pool in store.pools]
     return reply
 
 
-def _sheet(pool: Pool, layout: Layout, columns: Array, limit: int) -> Reply:
+def _block_reply(pool: Pool, layout: Layout, columns: Array, limit: int) -> Reply:
     placed = place_columns(layout)[0]
     first, last = (placed[pool.group.columns[end].name] for end in (0, -1))
     references = columns[first.start : last.start + last.view(columns).nbytes].view(np.int32)

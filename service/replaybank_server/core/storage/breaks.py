@@ -83,7 +83,7 @@ def mark_breaks(store: "Store", chunk: Chunk) -> Marked:
             marks[broken] = CUT
     if not np.count_nonzero(marks):
         return Marked(chunk, 0, chaining)
-    marked = Chunk(chunk.schema, chunk.rows.copy(), chunk.sheets)
+    marked = Chunk(chunk.schema, chunk.rows.copy(), chunk.blocks)
     marked.streams[:] |= marks
     return Marked(marked, int(np.count_nonzero(marks == CUT)), chaining)
 
@@ -108,7 +108,7 @@ class _Neighbours:
         values = self._chunk.column(name)
         if (group := self._group_of(name)) is None:
             return values
-        digests = self._chunk.sheets[group].entries["digest"][:, 0]
+        digests = self._chunk.blocks[group].entries["digest"][:, 0]
         return np.concatenate([np.zeros(1, np.uint64), digests])[values]
 
     def before(self, name: str) -> Array:

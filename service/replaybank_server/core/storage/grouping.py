@@ -31,7 +31,7 @@ def _group(keys: Array, newest: Array, names: Array, stream_of: Array, before: A
     count, mask = 0, len(newest) - 1
     for row in range(len(keys)):
         name = keys[row] >> FLAG_BITS
-        # A writer's environments differ in the low bits, and the streams after a dropped parcel in the high ones.
+        # A writer's environments differ in the low bits, and the streams after a dropped append in the high ones.
         place = np.int64((np.uint64(name ^ name >> 29) * _GOLDEN_RATIO) >> np.uint64(32)) & mask
         while newest[place] and names[stream_of[newest[place] - 1]] != name:
             place = (place + 1) & mask

@@ -7,7 +7,7 @@ import numpy as np
 from xxhash import xxh3_128_digest as digest_of
 
 from replaybank.protocol.arrays import Array
-from replaybank.protocol.blocks.table import KEY_SEED, Sheet
+from replaybank.protocol.blocks.table import KEY_SEED, BlockTable
 from replaybank.protocol.errors import InvalidRequest
 from replaybank.protocol.rows.chunk import Chunk
 from replaybank.protocol.schema.schema import Group
@@ -20,18 +20,18 @@ _SLICE_BYTES = 2**19
 def inspect(chunk: Chunk) -> Iterator[None]:
     """Raises unless every reference leads to a sound block. Yields several times a millisecond, so others can run."""
     check_structure(chunk)
-    for group, sheet in zip(chunk.schema.groups, chunk.sheets, strict=True):
+    for group, table in zip(chunk.schema.groups, chunk.blocks, strict=True):
         if group.frame_bytes:
-            yield from _check_frames(sheet, group.frame_bytes)
+            yield from _check_frames(table, group.frame_bytes)
         else:
-            _check_values(sheet, chunk.references(group), group)
+            _check_values(table, chunk.references(group), group)
 
 
 def check_structure(chunk: Chunk) -> None:
     """What the pool's kernels, which check no bounds, rely on."""
-    for group, sheet in zip(chunk.schema.groups, chunk.sheets, strict=True):
-        sizes, keys, references = sheet.entries["size"], sheet.entries["key"], chunk.references(group)
-        _require(bool((sizes > 0).all()) and sizes.sum(dtype=np.int64) == len(sheet.data), "the sizes do not add up")
+    for group, table in zip(chunk.schema.groups, chunk.blocks, strict=True):
+        sizes, keys, references = table.entries["size"], table.entries["key"], chunk.references(group)
+        _require(bool((sizes > 0).all()) and sizes.sum(dtype=np.int64) == len(table.data), "the sizes do not add up")
         _require(bool(((references >= 0) & (references <= len(sizes))).all()), "a row refers to no block")
         _require(bool(((keys >= 0) & (keys <= np.arange(len(keys)))).all()), "a key does not come first")
         _require(not keys[keys[keys > 0] - 1].any(), "a key has a key")
@@ -44,18 +44,18 @@ def _require(condition: bool, fault: str) -> None:
         raise InvalidRequest(f"a block of this append is damaged: {fault}")
 
 
-def _check_frames(sheet: Sheet, frame_bytes: int) -> Iterator[None]:
-    starts, is_key = sheet.starts(), np.zeros(len(sheet.entries) + 1, bool)
-    is_key[sheet.entries["key"]] = True
-    _require(_have_length(sheet.data, starts, frame_bytes), "a frame has the wrong length")
+def _check_frames(table: BlockTable, frame_bytes: int) -> Iterator[None]:
+    starts, is_key = table.starts(), np.zeros(len(table.entries) + 1, bool)
+    is_key[table.entries["key"]] = True
+    _require(_have_length(table.data, starts, frame_bytes), "a frame has the wrong length")
     step = max(_SLICE_BYTES // frame_bytes, 1)
-    for first in range(0, len(sheet.entries), step):
+    for first in range(0, len(table.entries), step):
         if first:
             yield
-        keys = sheet.entries["key"][first : first + step]
+        keys = table.entries["key"][first : first + step]
         chosen = np.concatenate([np.unique(keys[(keys > 0) & (keys <= first)]) - 1, np.arange(len(keys)) + first])
-        frames = sheet.frames(chosen, starts, frame_bytes).reshape(-1).data
-        entries = sheet.entries[chosen]
+        frames = table.frames(chosen, starts, frame_bytes).reshape(-1).data
+        entries = table.entries[chosen]
         views = [frames[at : at + frame_bytes] for at in range(0, len(frames), frame_bytes)]
         found = np.frombuffer(b"".join(map(digest_of, views)), "<u8").reshape(-1, 2)
         # A key that no block uses can remain from a step that was refused, so any mismatch may be one.
@@ -64,14 +64,14 @@ def _check_frames(sheet: Sheet, frame_bytes: int) -> Iterator[None]:
             _require(is_sound_key, "a frame does not match its checksum")
 
 
-def _check_values(sheet: Sheet, references: Array, group: Group) -> None:
-    starts = sheet.starts()
+def _check_values(table: BlockTable, references: Array, group: Group) -> None:
+    starts = table.starts()
     sizes = np.diff(starts, prepend=0)
     for place, column in enumerate(group.columns):
         _require(not (sizes[references[:, place]] % column.field.nbytes).any(), f"'{column.name}' has part of an item")
-    data, bounds = sheet.data.data, starts.tolist()
+    data, bounds = table.data.data, starts.tolist()
     digests = b"".join([digest_of(data[start:stop]) for start, stop in itertools.pairwise(bounds)])
-    _require(digests == sheet.entries["digest"].tobytes(), "a value does not match its checksum")
+    _require(digests == table.entries["digest"].tobytes(), "a value does not match its checksum")
 
 
 @kernel(reads("u1"), reads("i8"), i8)

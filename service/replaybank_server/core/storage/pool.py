@@ -10,7 +10,7 @@ import numpy as np
 
 from replaybank.protocol.arrays import Array
 from replaybank.protocol.blocks.frames import RAW_BLOCK, lz4_header
-from replaybank.protocol.blocks.table import ENTRY, Sheet
+from replaybank.protocol.blocks.table import ENTRY, BlockTable
 from replaybank.protocol.schema.schema import Group
 
 from ..kernels import copy_bytes, flag, helper, i8, kernel, prefetch, reads, writes
@@ -65,16 +65,25 @@ class Pool:
     def resident_bytes(self) -> int:
         return self._cost(self._state["top_cell"].item(), self._state["top_handle"].item())
 
-    def most_bytes_for(self, sheet: Sheet | None) -> int:
-        if sheet is None:
+    def most_bytes_for(self, table: BlockTable | None) -> int:
+        if table is None:
             return 0
-        return self._cost(len(sheet.data) // self._cells.shape[1] + len(sheet.entries), len(sheet.entries))
+        return self._cost(len(table.data) // self._cells.shape[1] + len(table.entries), len(table.entries))
 
-    def acquire(self, slots: Array, start: int, stop: int, sheet: Sheet) -> None:
-        """Turns the numbers in columns `[start, stop)` of `slots`, which refer to a checked `sheet`, into handles."""
-        handles = np.zeros(len(sheet.entries) + 1, np.int32)
+    def acquire(self, slots: Array, start: int, stop: int, table: BlockTable) -> None:
+        """Turns the numbers in columns `[start, stop)` of `slots`, which refer to a checked `table`, into handles."""
+        handles = np.zeros(len(table.entries) + 1, np.int32)
         references = self.references[:, start:stop]
-        _acquire(*self._arrays, self._cells, references, slots, sheet.entries, sheet.starts(), sheet.data, handles)
+        _acquire(
+            *self._arrays,
+            self._cells,
+            references,
+            slots,
+            table.entries,
+            table.starts(),
+            table.data,
+            handles,
+        )
 
     def release(self, slots: Array, start: int = 0, stop: int | None = None) -> None:
         _release(*self._arrays, self.references[:, start:stop], slots)
@@ -92,10 +101,10 @@ class Pool:
         """The first half of each block's, and 0 for none."""
         return self._blocks["digest"][handles, 0]
 
-    def export(self, references: Array) -> Sheet:
-        """The distinct blocks of a flat array of handles, which become numbers in the sheet."""
+    def export(self, references: Array) -> BlockTable:
+        """The distinct blocks of a flat array of handles, which become numbers in the table."""
         handles, entries = self._number(references)
-        return Sheet(entries, self._copy(handles, entries, framed=False))
+        return BlockTable(entries, self._copy(handles, entries, framed=False))
 
     def reply(self, references: Array) -> dict[str, Any]:
         """As `export`, in the form that the client decodes fastest: compressed frames make one LZ4 frame."""

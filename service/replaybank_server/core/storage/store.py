@@ -104,8 +104,8 @@ class Store:
         kept = min(max(self.head, first), end)
         self.ring.store(kept, chunk.rows[kept - first :])
         slots = self.slots_of(kept, end)
-        for pool, sheet in zip(self.pools, chunk.sheets, strict=True):
-            pool.acquire(slots, 0, pool.references.shape[1], sheet)
+        for pool, table in zip(self.pools, chunk.blocks, strict=True):
+            pool.acquire(slots, 0, pool.references.shape[1], table)
         self.end = end
         return slots
 
@@ -179,7 +179,7 @@ class Store:
         """Replaces the chunk's fields in the live rows among `ids`. For a repeated id the last row wins."""
         live = np.flatnonzero(self.holds(ids))[::-1]
         slots, last = np.unique((ids[live] - self.base) % self.slots, return_index=True)
-        sheets = chunk.sheets_by_kind
+        blocks = chunk.blocks_by_kind
         for name, source in chunk.schema.columns.items():
             target, start = self.schema.columns[name], PREFIX_BYTES + source.offset
             pool = next((pool for pool in self.pools if target in pool.group.columns), None)
@@ -190,7 +190,7 @@ class Store:
                 live[last], start : start + source.size
             ]
             if pool:
-                pool.acquire(slots, places[0], places[1], sheets[pool.group.frame_bytes])
+                pool.acquire(slots, places[0], places[1], blocks[pool.group.frame_bytes])
         return len(live)
 
     def export(self, slots: Array) -> Chunk:
@@ -202,7 +202,7 @@ class Store:
         for pool in self.pools:
             references = chunk.references(pool.group)
             numbers = references.flatten()
-            chunk.sheets += (pool.export(numbers),)
+            chunk.blocks += (pool.export(numbers),)
             references[:] = numbers.reshape(references.shape)
         return chunk
 

@@ -1,4 +1,4 @@
-"""A bank in the test's own process, for checks that need thousands of recoveries."""
+"""A catalog in the test's own process, for checks that need thousands of recoveries."""
 
 import numpy as np
 
@@ -8,12 +8,12 @@ from replaybank.protocol.rows.packer import Packer
 from replaybank.protocol.rows.stream_keys import CUT, RESET
 from replaybank.protocol.rows.write_back import pack_write_back
 from replaybank.protocol.schema.roles import first_schema
-from replaybank_server.core.buffer import Wanted
+from replaybank_server.core.buffer import SampleRequest
 from replaybank_server.core.deliveries import Turn
 from replaybank_server.core.settings import Settings
 from replaybank_server.core.stats.episodes import describe_episodes
 from replaybank_server.persistence.directory import DataDirectory
-from replaybank_server.service.catalog import Bank
+from replaybank_server.service.catalog import Catalog
 from replaybank_server.service.waiters import Caller
 
 FRAMES = film(40, (32, 32))
@@ -27,17 +27,17 @@ SETTINGS = [
 ]
 
 
-class OpenBank:
+class OpenCatalog:
     def __init__(self, path):
         self.data = DataDirectory(path)
-        self.bank = Bank(self.data, 10**8, 10**8)
+        self.catalog = Catalog(self.data, 10**8, 10**8)
 
     def __enter__(self):
-        return self.bank
+        return self.catalog
 
     def __exit__(self, *exception):
-        for hosted in self.bank.hosted.values():
-            hosted.journal.log.close()
+        for service in self.catalog.services.values():
+            service.journal.log.close()
         self.data.close()
 
 
@@ -58,13 +58,13 @@ def chunk_of(rows):
     return Packer(first_schema(rows, None, batched=True)).pack_chunk(rows)
 
 
-def create(bank, settings):
-    return bank.create("a", Settings(**settings), None, "resume", None)
+def create(catalog, settings):
+    return catalog.create("a", Settings(**settings), None, "resume", None)
 
 
-async def act(hosted, rng):
+async def act(service, rng):
     """One random change."""
-    buffer, action = hosted.buffer, rng.random()
+    buffer, action = service.buffer, rng.random()
     ids = rng.integers(buffer.head - 2, buffer.end + 1, 3) + buffer.base
     if action < 0.6 or buffer.store is None:
         if buffer.why_not_append() is None:
@@ -73,27 +73,27 @@ async def act(hosted, rng):
             chunk.streams[:] |= (chunk.streams > 0) * rng.choice([0, CUT, RESET], len(chunk), p=[0.9, 0.05, 0.05])
             if buffer.settings.kind == "prioritized":
                 chunk.priorities[:] = rng.choice([np.nan, 0.5, 3.0], len(chunk))
-            await hosted.append(chunk, int(rng.integers(3)), buffer.end + 1, CALLER)
+            await service.append(chunk, int(rng.integers(3)), buffer.end + 1, CALLER)
     elif action < 0.62:
-        hosted.clear()
+        service.clear()
     elif action < 0.66 and buffer.settings.sequences:
-        hosted.end_streams(rng.integers(1, 4, 1) << 2)
+        service.end_streams(rng.integers(1, 4, 1) << 2)
     elif buffer.queue:
-        reader, wanted = int(rng.integers(3)), Wanted(int(rng.integers(1, 9)), min_version=rng.choice([None, 1]))
+        reader, wanted = int(rng.integers(3)), SampleRequest(int(rng.integers(1, 9)), min_version=rng.choice([None, 1]))
         if action < 0.66 and reader in buffer.queue.leases:
-            hosted.acknowledge_revocably(reader, buffer.queue.leases[reader].sequence)
+            service.acknowledge_revocably(reader, buffer.queue.leases[reader].sequence)
         elif action < 0.72:
-            hosted._acknowledge(reader, rng.choice([0, 2**40]), closing=True)
+            service._acknowledge(reader, rng.choice([0, 2**40]), closing=True)
         elif buffer.why_not_sample(wanted) is None:
-            await hosted.sample(wanted, CALLER, Turn(reader, (buffer.counters["sampled"] + 1) * bool(reader)))
+            await service.sample(wanted, CALLER, Turn(reader, (buffer.counters["sampled"] + 1) * bool(reader)))
     elif action < 0.8:
         rows = random_rows(rng, 3)
         names = ("frame", "text", "reward") if rng.random() < 0.5 else ("frame", "text")
-        await hosted.overwrite(*pack_write_back(SCHEMA, ids, {name: rows[name] for name in names}), CALLER)
+        await service.overwrite(*pack_write_back(SCHEMA, ids, {name: rows[name] for name in names}), CALLER)
     elif buffer.settings.kind == "prioritized":
-        hosted.update_priorities(ids, rng.random(3) * 9)
-        if buffer.why_not_sample(Wanted(1)) is None:
-            buffer.sample(Wanted(1), 1)
+        service.update_priorities(ids, rng.random(3) * 9)
+        if buffer.why_not_sample(SampleRequest(1)) is None:
+            buffer.sample(SampleRequest(1), 1)
 
 
 def contents(buffer):
