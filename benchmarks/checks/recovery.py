@@ -40,14 +40,13 @@ def _one_row_at_a_time(directory: str) -> None:
     """By the server's own code, but without a million HTTP requests. A hundred writers take turns."""
     rows, folder = data.state_rows(1), DataDirectory(Path(directory))
     chunk = Packer(first_schema(rows, None, batched=True)).pack_chunk(rows)
-    service = Catalog(folder, 10**9, 10**6).create(
-        "a", Settings(capacity=_ROWS, kind="prioritized"), None, "error", None
-    )
 
     async def write() -> None:
+        settings = Settings(capacity=_ROWS, kind="prioritized")
+        service = await Catalog(folder, 10**9, 10**6).create("a", settings, None, "error", None)
         for n in range(_ROWS):
             chunk.streams[:] = (n % 100 + 1) << 2
-            await service.append(chunk, n % 100 + 1, n + 1, None)
+            await service.append(chunk, {"writer": n % 100 + 1, "sequence": n + 1}, None)
 
     asyncio.run(write())
     folder.close()

@@ -1,6 +1,7 @@
 """The plain calls for asyncio: no writer, prefetch or shards."""
 
 import asyncio
+import secrets
 from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any, Self, Unpack
@@ -8,17 +9,19 @@ from typing import Any, Self, Unpack
 import httpx
 
 from .batch import Batch
-from .calls import names
+from .calls.call import Call, Result, Steps
+from .calls.catalog import CatalogCalls, Settings
 from .calls.parameters import ParameterCalls
 from .calls.rows import BufferCalls, Updated
-from .calls.sampling import Sampler, sample_call
-from .calls.steps import Result, Steps
+from .calls.sampling import sample_call
 from .net.address import Address, tls_context
 from .net.connection import Response
-from .net.retry import Attempts, Call, Reply
+from .net.retry import Attempts
 from .net.transport import Transport
 from .protocol.arrays import Array
 from .protocol.errors import ReplayError
+from .protocol.messages import SampleOptions
+from .protocol.rows.replies import Decoded
 from .protocol.wire import Bytes
 from .reading.deliveries import SingleSample
 from .reading.origin import Origin
@@ -35,19 +38,19 @@ class _AsyncDriver:
         )
 
     async def run(self, steps: Steps[Result]) -> Result:
-        asked: Any = next(steps)
-        while True:
-            outcome: Reply | ReplayError
-            try:
-                outcome = await self._call(asked[0])
-            except ReplayError as error:
-                outcome = error
-            try:
-                asked = steps.send({0: outcome})
-            except StopIteration as stop:
-                return stop.value
+        try:
+            call = next(steps)
+            while True:
+                try:
+                    reply = await self._call(call)
+                except ReplayError as error:
+                    call = steps.throw(error)
+                else:
+                    call = steps.send(reply)
+        except StopIteration as stop:
+            return stop.value
 
-    async def _call(self, call: Call) -> Reply:
+    async def _call(self, call: Call) -> Any:
         attempts = Attempts(call, self.url, self.blocking.retry_seconds)
         while True:
             try:
@@ -84,26 +87,18 @@ class AsyncBuffer:
         self._run = driver.run
         self._calls = calls
         self._blocking = driver.blocking
-        self._origin = Origin([driver.blocking], calls)
+        self._origin = Origin((driver.blocking,), calls)
 
     async def append(
         self, rows: Any, *, priorities: Any = None, stream: str | None = None, timeout: float | None = None
     ) -> Array:
         return await self._run(self._calls.append(rows, priorities, stream, timeout))
 
-    async def sample(
-        self,
-        batch_size: int,
-        *,
-        n_step: int = 1,
-        gamma: float | None = None,
-        min_version: int | None = None,
-        timeout: float | None = None,
-    ) -> Batch:
-        call = sample_call(self._calls, batch_size, timeout, n_step=n_step, gamma=gamma, min_version=min_version)
+    async def sample(self, batch_size: int, *, timeout: float | None = None, **options: Unpack[SampleOptions]) -> Batch:
+        call = sample_call(self._calls, batch_size, timeout, options)
         sample = SingleSample(self._blocking, self._calls)
         try:
-            batch = await self._batch(sample.steps(Sampler(self._calls), call))
+            batch = await self._batch(sample.steps(call))
             sample.finish()
             return batch
         except GeneratorExit:  # The loop is gone.
@@ -132,7 +127,7 @@ class AsyncBuffer:
     async def clear(self) -> None:
         await self._run(self._calls.clear())
 
-    async def _batch(self, steps: Steps[Reply]) -> Batch:
+    async def _batch(self, steps: Steps[Decoded]) -> Batch:
         return Batch(await self._run(steps), self.update_priorities, self._origin)
 
 
@@ -142,19 +137,23 @@ class AsyncClient:
     def __init__(self, address: Address, retry_seconds: float) -> None:
         self.url = address.url
         self._driver = _AsyncDriver(address, retry_seconds)
-        self._parameters = ParameterCalls(1)
+        self._parameters = ParameterCalls()
+        self._catalog = CatalogCalls()
 
-    async def create(self, name: str, *, capacity: int, **settings: Unpack[names.Settings]) -> AsyncBuffer:
-        return AsyncBuffer(self._driver, await self._driver.run(names.create(1, name, capacity, **settings)))
+    async def create(self, name: str, *, capacity: int, **settings: Unpack[Settings]) -> AsyncBuffer:
+        return AsyncBuffer(self._driver, await self._driver.run(self._catalog.create(name, capacity, **settings)))
 
     async def buffer(self, name: str, *, timeout: float | None = None) -> AsyncBuffer:
-        return AsyncBuffer(self._driver, await self._driver.run(names.find(1, name, timeout)))
+        return AsyncBuffer(self._driver, await self._driver.run(self._catalog.find(name, timeout)))
 
     async def buffers(self) -> dict[str, dict[str, Any]]:
-        return await self._driver.run(names.list_buffers(1))
+        return await self._driver.run(self._catalog.list_buffers())
 
     async def delete(self, name: str) -> None:
-        await self._driver.run(names.delete(1, name))
+        await self._driver.run(self._catalog.delete(name))
+
+    async def rename(self, name: str, to: str, *, replace: bool = False) -> None:
+        await self._driver.run(self._catalog.rename(name, to, replace=replace, nonce=secrets.token_hex(8)))
 
     async def publish(self, name: str, tree: Any) -> int:
         return await self._driver.run(self._parameters.publish(name, tree))

@@ -1,17 +1,20 @@
 """The calls on one buffer."""
 
+import copy
 import os
-from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any, overload
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any, Unpack, overload
 
 from .batch import Batch
+from .calls.call import Steps
 from .calls.rows import BufferCalls, Updated
-from .calls.sampling import Sampler, checked_prefetch, sample_call
-from .calls.steps import Steps
+from .calls.sampling import checked_prefetch, sample_call
 from .net.driver import Driver
-from .net.retry import Reply
 from .protocol.arrays import Array
 from .protocol.errors import InvalidRequest
+from .protocol.messages import SampleOptions
+from .protocol.rows.replies import Decoded
+from .protocol.schema.schema import Schema
 from .reading.batches import Batches
 from .reading.deliveries import SingleSample
 from .reading.origin import Origin
@@ -27,7 +30,6 @@ class Buffer:
     def __init__(self, driver: Driver, calls: BufferCalls) -> None:
         self._driver = driver
         self._calls = calls
-        self._sampler = Sampler(calls)
         self._origin = Origin(driver.transports, calls)
 
     @property
@@ -37,7 +39,7 @@ class Buffer:
     @property
     def shards(self) -> list["Buffer"]:
         """Each server's part as a buffer of its own."""
-        return [Buffer(Driver([server]), BufferCalls(self._calls.summary, 1)) for server in self._driver.transports]
+        return [Buffer(shard, BufferCalls(self._calls.summary)) for shard in self._driver.shards]
 
     def append(
         self, rows: Any, *, priorities: Any = None, stream: str | None = None, timeout: float | None = None
@@ -46,7 +48,7 @@ class Buffer:
 
         With `stream` the rows are consecutive steps that continue the stream of that name.
         """
-        return self._driver.run(self._calls.append(rows, priorities, stream, timeout, self._driver.down))
+        return self._driver.run(self._calls.append(rows, priorities, stream, timeout))
 
     @overload
     def writer(self) -> Writer: ...
@@ -66,23 +68,16 @@ class Buffer:
             return Writer(transport, self._calls)
         return VectorWriter(transport, self._calls, num_envs, autoreset)
 
-    def sample(
-        self,
-        batch_size: int,
-        *,
-        n_step: int = 1,
-        gamma: float | None = None,
-        min_version: int | None = None,
-        timeout: float | None = None,
-    ) -> Batch:
+    def sample(self, batch_size: int, *, timeout: float | None = None, **options: Unpack[SampleOptions]) -> Batch:
         """Draws rows with replacement, or takes a queue's oldest, after waiting for `min_size` of them.
 
-        `gamma` adds `discounts`. Rows whose `version` field is below `min_version` are passed over.
+        `gamma` adds `discounts`, and with `n_step` sums the rewards of that many steps. Rows whose `version` field is
+        below `min_version` are passed over.
         """
-        call = sample_call(self._calls, batch_size, timeout, n_step=n_step, gamma=gamma, min_version=min_version)
+        call = sample_call(self._calls, batch_size, timeout, options)
         sample = SingleSample(self._driver.transports[0], self._calls)
         try:
-            batch = self._batch(sample.steps(self._sampler, call))
+            batch = self._batch(sample.steps(call))
             sample.finish()
             return batch
         except BaseException as error:
@@ -95,14 +90,12 @@ class Buffer:
         batch_size: int,
         *,
         prefetch: int | None = None,
-        n_step: int = 1,
-        gamma: float | None = None,
-        min_version: int | None = None,
         timeout: float | None = None,
+        **options: Unpack[SampleOptions],
     ) -> Batches:
         """The learner's fast path: endless batches, `prefetch` of them requested ahead (2; none from a queue)."""
-        call = sample_call(self._calls, batch_size, timeout, n_step=n_step, gamma=gamma, min_version=min_version)
-        return Batches(self._driver, self._calls, self._sampler, call, checked_prefetch(self._calls, prefetch))
+        call = sample_call(self._calls, batch_size, timeout, options)
+        return Batches(self._driver, self._calls, call, checked_prefetch(self._calls, prefetch))
 
     def update_priorities(self, ids: Any, priorities: Any) -> Updated:
         """For a repeated id the last value wins. Rows that are gone count as stale."""
@@ -143,5 +136,11 @@ class Buffer:
     def __repr__(self) -> str:
         return f"<replaybank buffer '{self.name}' at {self._driver.url}>"
 
-    def _batch(self, steps: Steps[Reply]) -> Batch:
+    def _proposing(self, amend: Callable[[Schema], Schema]) -> "Buffer":
+        """A handle that amends the schema which a first step suggests."""
+        calls = copy.copy(self._calls)
+        calls.amend_proposal = amend
+        return Buffer(self._driver, calls)
+
+    def _batch(self, steps: Steps[Decoded]) -> Batch:
         return Batch(self._driver.run(steps), self.update_priorities, self._origin)

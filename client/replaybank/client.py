@@ -1,17 +1,18 @@
 """The names on a server."""
 
 import os
+import secrets
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
 from .buffer import Buffer
-from .calls import names
-from .calls.parameters import ParameterCalls
+from .calls.call import checked_timeout
+from .calls.catalog import Settings
 from .net.address import addresses
 from .net.driver import Driver
-from .net.retry import checked_timeout
 from .net.transport import Transport
 from .protocol.errors import InvalidRequest
+from .sharding.driver import driver_for
 
 if TYPE_CHECKING:
     from .aio import AsyncClient
@@ -22,20 +23,18 @@ class Client:
 
     def __init__(self, driver: Driver) -> None:
         self._driver = driver
-        self._shards = len(driver.transports)
-        self._parameters = ParameterCalls(self._shards)
 
     @property
     def url(self) -> str:
         """Shards are separated by commas."""
         return self._driver.url
 
-    def create(self, name: str, *, capacity: int, **settings: Unpack[names.Settings]) -> Buffer:
+    def create(self, name: str, *, capacity: int, **settings: Unpack[Settings]) -> Buffer:
         """Makes a buffer, by default a circular one.
 
-        If the name is taken, `if_exists="resume"` keeps its rows and applies new tuning; `"replace"` drops them.
+        If the name is taken, `if_exists="resume"` keeps its rows and applies the new settings; `"replace"` drops them.
         """
-        return Buffer(self._driver, self._driver.run(names.create(self._shards, name, capacity, **settings)))
+        return Buffer(self._driver, self._driver.run(self._driver.catalog.create(name, capacity, **settings)))
 
     def import_dataset(
         self,
@@ -44,7 +43,7 @@ class Client:
         *,
         capacity: int | None = None,
         extras: bool = True,
-        **settings: Unpack[names.Settings],
+        **settings: Unpack[Settings],
     ) -> Buffer:
         """Makes a buffer from an export, a D4RL-style .npz or HDF5 file or a Minari dataset, all or nothing.
 
@@ -57,22 +56,26 @@ class Client:
 
     def buffer(self, name: str, *, timeout: float | None = None) -> Buffer:
         """Waits until the buffer exists, so that actors may start before the learner."""
-        return Buffer(self._driver, self._driver.run(names.find(self._shards, name, timeout)))
+        return Buffer(self._driver, self._driver.run(self._driver.catalog.find(name, timeout)))
 
     def buffers(self) -> dict[str, dict[str, Any]]:
         """Each buffer's info, without the episode statistics, by name."""
-        return self._driver.run(names.list_buffers(self._shards))
+        return self._driver.run(self._driver.catalog.list_buffers())
 
     def delete(self, name: str) -> None:
-        self._driver.run(names.delete(self._shards, name))
+        self._driver.run(self._driver.catalog.delete(name))
+
+    def rename(self, name: str, to: str, *, replace: bool = False) -> None:
+        """Gives a buffer another name. With `replace` it takes the place of the one called `to`, in one step."""
+        self._driver.run(self._driver.catalog.rename(name, to, replace=replace, nonce=secrets.token_hex(8)))
 
     def publish(self, name: str, tree: Any) -> int:
         """Stores policy parameters: nested dicts, lists and tuples of arrays or tensors. Returns their version."""
-        return self._driver.run(self._parameters.publish(name, tree))
+        return self._driver.run(self._driver.parameters.publish(name, tree))
 
     def fetch(self, name: str, *, newer_than: int | None = None) -> tuple[int, Any] | None:
         """The latest `(version, tree)`, or None if there is nothing newer. It never waits for a version."""
-        return self._driver.run(self._parameters.fetch(name, newer_than))
+        return self._driver.run(self._driver.parameters.fetch(name, newer_than))
 
     def close(self) -> None:
         """Closes the idle connections."""
@@ -101,7 +104,7 @@ def connect(
     server is retried. `ca_file` holds the certificates to trust in place of the system's.
     """
     retry_seconds = checked_timeout(timeout)
-    return Client(Driver([Transport(address, retry_seconds) for address in addresses(url, token, ca_file)]))
+    return Client(driver_for([Transport(address, retry_seconds) for address in addresses(url, token, ca_file)]))
 
 
 def connect_async(

@@ -69,7 +69,7 @@ def local(**settings: Any) -> LocalClient:
     token = str(settings.pop("token", None) or "")
     server = start_server(token, settings)
     address = Address.parse(server.url, server.token, settings.get("tls_cert"))
-    return LocalClient(Driver([Transport(address, 60.0)]), server.process)
+    return LocalClient(Driver(Transport(address, 60.0)), server.process)
 
 
 def start_server(token: str, settings: dict[str, Any], retry_seconds: float = 0.0) -> StartedServer:

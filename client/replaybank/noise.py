@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from .calls.steps import checked_count
+from .calls.call import checked_count
 from .protocol.arrays import Array, as_array
 from .protocol.errors import InvalidRequest
 

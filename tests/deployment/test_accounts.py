@@ -295,4 +295,5 @@ def ray_shards_are_private():
 
 
 def test_ray_shards_are_private():
-    assert "done" in run_isolated("-c", "import test_accounts; test_accounts.ray_shards_are_private(); print('done')")
+    code = f"import runpy; runpy.run_path({__file__!r})['ray_shards_are_private'](); print('done')"
+    assert "done" in run_isolated("-c", code)

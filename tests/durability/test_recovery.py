@@ -11,11 +11,11 @@ import numpy as np
 import pytest
 
 import replaybank as rb
-from catalogs import CALLER, SETTINGS, OpenCatalog, act, chunk_of, contents, create
+from catalogs import SETTINGS, OpenCatalog, act, append, chunk_of, contents, create, sample
 from checks import numbered
-from replaybank_server.core.buffer import SampleRequest
-from replaybank_server.core.deliveries import Turn
 from replaybank_server.core.settings import Settings
+from replaybank_server.persistence.migration import upgrade
+from replaybank_server.persistence.records import Kind
 from replaybank_server.persistence.salvage import salvage
 from stored import episodes
 from stored.sample import check
@@ -47,10 +47,10 @@ def no_threads_or_clock(monkeypatch):
 
 
 async def live(catalog, settings, rng, actions):
-    service = create(catalog, settings)
+    service = await create(catalog, settings)
     for _ in range(actions):
         await act(service, rng)
-        if rng.random() < 0.03 and service.buffer.store and not service.buffer.queue:
+        if rng.random() < 0.03 and service.table and service.table.can_be_copied_live:
             compaction = asyncio.create_task(service.journal.compact())
             while not compaction.done():  # The buffer changes under the snapshot.
                 await asyncio.sleep(0)
@@ -77,20 +77,22 @@ def test_recovery_gives_the_same_buffer(tmp_path, settings, seed):
 
 
 def test_a_priority_given_with_a_step_outlives_an_older_checkpoint(tmp_path):
-    async def append(service, priority):
+    async def add(service, priority):
         chunk = chunk_of({"terminated": [False]})
         chunk.streams[:], chunk.priorities[:] = 4, priority
-        return (await service.append(chunk, 0, 0, CALLER))["first_id"]
+        return (await append(service, chunk))["first_id"]
 
     async def write(service):
-        unfinished = await append(service, np.nan)
-        service.update_priorities(np.array([unfinished]), np.array([6.8]))
+        unfinished = await add(service, np.nan)
+        service.update_priorities(np.array([unfinished]), np.array([6.8]), None)
         await service.journal.keep_up(closing=True)
-        await append(service, 0.5)
+        await add(service, 0.5)
         await service.journal.keep_up(closing=True)
 
     with OpenCatalog(tmp_path) as catalog:
-        asyncio.run(write(create(catalog, {"capacity": 9, "kind": "prioritized", "sequences": {"length": 2}})))
+        asyncio.run(
+            write(asyncio.run(create(catalog, {"capacity": 9, "kind": "prioritized", "sequences": {"length": 2}})))
+        )
         assert contents(catalog.services["a"].buffer)["priorities"][0] == 0.5
     with OpenCatalog(tmp_path) as catalog:
         assert contents(catalog.services["a"].buffer)["priorities"][0] == 0.5
@@ -103,11 +105,11 @@ def history(path, settings, actions):
         states = [None]
         for _ in range(actions):
             await act(service, rng)
-            states.append(service.buffer.store and contents(service.buffer)["ids"].tolist())
+            states.append(service.table and contents(service.buffer)["ids"].tolist())
         return states
 
     with OpenCatalog(path) as catalog:
-        return asyncio.run(run(create(catalog, settings), np.random.default_rng(0)))
+        return asyncio.run(run(asyncio.run(create(catalog, settings)), np.random.default_rng(0)))
 
 
 @pytest.mark.parametrize("zeros", [False, True])
@@ -125,7 +127,7 @@ def test_a_power_cut_leaves_an_earlier_state(tmp_path, zeros):
         with OpenCatalog(copy) as catalog:
             assert not catalog.unreadable
             buffer = catalog.services["a"].buffer if catalog.services else None
-            assert buffer is None or buffer.store is None or contents(buffer)["ids"].tolist() in [[], *states]
+            assert buffer is None or buffer.table is None or contents(buffer)["ids"].tolist() in [[], *states]
 
 
 @pytest.mark.parametrize("settings", SETTINGS)
@@ -150,7 +152,12 @@ def test_any_damage_is_noticed_and_can_be_salvaged(tmp_path, settings):
 
 
 def test_a_missing_segment_is_noticed(tmp_path):
-    history(tmp_path / "whole", {"capacity": 1000}, 25)
+    async def write(service):
+        for first in range(0, 1000, 100):
+            await append(service, chunk_of(numbered(first, first + 100)))
+
+    with OpenCatalog(tmp_path / "whole") as catalog:
+        asyncio.run(write(asyncio.run(create(catalog, {"capacity": 1000}))))
     for path in tmp_path.glob("whole/buffers/*/*.new"):
         path.rename(path.with_suffix(".log"))
     for trial, name in enumerate(sorted(tmp_path.glob("whole/buffers/*/*.log"))[:-1]):
@@ -164,8 +171,8 @@ def test_a_missing_segment_is_noticed(tmp_path):
 def test_the_committed_sample_of_each_format_opens(tmp_path):
     samples = list(Path(__file__).parents[1].glob("stored/format-*"))
     assert samples
-    for sample in samples:
-        check(shutil.copytree(sample, tmp_path / sample.name))
+    for path in samples:
+        check(shutil.copytree(path, tmp_path / path.name))
 
 
 def test_rows_that_the_first_release_linked_stop_at_today_s_flags(tmp_path):
@@ -182,11 +189,11 @@ def flip_and_salvage(directory, path, offset):
 
 def test_salvage_keeps_the_rows_on_both_sides_of_a_damaged_snapshot_record(tmp_path):
     async def write(service):
-        await service.append(chunk_of(numbered(1000)), 0, 0, CALLER)
+        await append(service, chunk_of(numbered(1000)))
         await service.journal.compact()
 
     with OpenCatalog(tmp_path) as catalog:
-        asyncio.run(write(create(catalog, {"capacity": 1000})))
+        asyncio.run(write(asyncio.run(create(catalog, {"capacity": 1000}))))
     (path,) = tmp_path.glob("buffers/*/*.snapshot")
     flip_and_salvage(tmp_path, path, path.stat().st_size * 3 // 4)
     with OpenCatalog(tmp_path) as catalog:
@@ -197,22 +204,22 @@ def test_salvage_keeps_the_rows_on_both_sides_of_a_damaged_snapshot_record(tmp_p
 def test_salvage_invents_no_rows_for_a_queue(tmp_path):
     async def write(service):
         for first in (1, 4, 7):
-            await service.append(chunk_of(numbered(first, first + 3)), 0, 0, CALLER)
-        await service.sample(SampleRequest(7), CALLER, Turn(1, 1))
+            await append(service, chunk_of(numbered(first, first + 3)))
+        await sample(service, 7, (1, 1))
 
     with OpenCatalog(tmp_path) as catalog:
-        asyncio.run(write(create(catalog, {"capacity": 9, "kind": "queue"})))
+        asyncio.run(write(asyncio.run(create(catalog, {"capacity": 9, "kind": "queue"}))))
     (path,) = tmp_path.glob("buffers/*/*")
     flip_and_salvage(tmp_path, path, path.read_bytes().index(bytes(8) + np.int64(5).tobytes()))
     with OpenCatalog(tmp_path) as catalog:
-        reply = asyncio.run(catalog.services["a"].sample(SampleRequest(6), CALLER))
-    assert rb.Batch(reply, None)["n"].tolist() == [1, 2, 3, 7, 8, 9]
+        batch = asyncio.run(sample(catalog.services["a"], 6))
+    assert batch["n"].tolist() == [1, 2, 3, 7, 8, 9]
 
 
 def test_a_later_format_is_left_alone(tmp_path, monkeypatch):
     with monkeypatch.context() as later, OpenCatalog(tmp_path) as catalog:
-        later.setattr("replaybank_server.persistence.log.FORMAT", 2)
-        create(catalog, {"capacity": 9})
+        later.setattr("replaybank_server.persistence.log.FORMAT", 3)
+        asyncio.run(create(catalog, {"capacity": 9}))
     with (opened := OpenCatalog(tmp_path)) as catalog:
         assert "later release" in catalog.unreadable["a"] and "salvage" not in catalog.unreadable["a"]
         with pytest.raises(rb.Conflict, match="later release"):
@@ -221,22 +228,19 @@ def test_a_later_format_is_left_alone(tmp_path, monkeypatch):
 
 def test_shared_blocks_do_not_make_compaction_endless(tmp_path):
     async def write(service):
-        await service.append(chunk_of({"text": [bytes([n % 9]) * 2000 for n in range(300)]}), 0, 0, CALLER)
+        await append(service, chunk_of({"text": [bytes([n % 9]) * 2000 for n in range(300)]}))
         await service.journal.compact()
         number = service.journal.log.number
-        assert service.journal.disk_bytes > 5 * service.buffer.store.stored_bytes
+        assert service.journal.disk_bytes > 5 * service.table.store.stored_bytes
         await service.journal.keep_up()
         assert service.journal.log.number == number
 
     with OpenCatalog(tmp_path) as catalog:
-        asyncio.run(write(create(catalog, {"capacity": 300})))
+        asyncio.run(write(asyncio.run(create(catalog, {"capacity": 300}))))
 
 
-def test_roles_with_the_empty_next_that_an_old_pydantic_made_still_open(tmp_path, monkeypatch):
-    describe = Settings.describe
-    with monkeypatch.context() as old, OpenCatalog(tmp_path) as catalog:
-        old.setattr(Settings, "describe", lambda settings: describe(settings) | {"roles": {"reward": "n", "next": []}})
-        asyncio.run(create(catalog, {"capacity": 9}).append(chunk_of(numbered(2)), 0, 0, CALLER))
-    with OpenCatalog(tmp_path) as catalog:
-        buffer = catalog.services["a"].buffer
-        assert (buffer.size, buffer.settings.roles) == (2, {"reward": "n"})
+def test_roles_with_the_empty_next_that_an_old_pydantic_made_still_open():
+    identity = {"name": "a", "nonce": None, "schema": None}
+    settings = Settings(capacity=9).describe() | {"roles": {"reward": "n", "next": []}}
+    _, upgraded = upgrade(Kind.SETTINGS, identity | {"settings": settings}, None)
+    assert Settings(**upgraded["settings"]).roles == {"reward": "n"}

@@ -77,9 +77,9 @@ def test_a_repeated_clear_spares_the_rows_that_came_since(circular, proxy):
 def test_samples_that_time_out_use_up_no_writers(circular, monkeypatch):
     buffer, writers, append_call = circular(min_size=100), set(), BufferCalls.append_call
 
-    def spy(calls, chunk, writer, *more):
-        writers.add(writer)
-        return append_call(calls, chunk, writer, *more)
+    def spy(calls, chunk, message, *more):
+        writers.add(message["writer"])
+        return append_call(calls, chunk, message, *more)
 
     monkeypatch.setattr(BufferCalls, "append_call", spy)
     for _ in range(20):

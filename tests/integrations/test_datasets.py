@@ -13,10 +13,12 @@ import pytest
 
 import replaybank as rb
 from checks import film, numbered, probabilities, stored
-from replaybank.calls import names
+from replaybank.calls.catalog import CatalogCalls
 from replaybank.datasets import exporting, source
 from replaybank.datasets.loading import Loader
 from replaybank.protocol.limits import MAX_STREAMS
+from replaybank.sharding.calls import ShardedCatalog
+from replaybank.sharding.rounds import on_one
 from servers import run_command, run_python
 
 SAMPLE = Path(__file__).parents[1] / "stored" / "export-1.npz"
@@ -379,17 +381,17 @@ def test_an_import_that_is_interrupted_between_two_shards_replaces_on_both(serve
     old.append(numbered(30))
     old.export(path)
     old.clear()
-    rename = names.rename
+    rename = ShardedCatalog.rename
 
-    def on_the_first_shard_only(shards, *arguments, **options):
+    def on_the_first_shard_only(catalog, *arguments, **options):
         if not interrupted:
             interrupted.append(True)
-            yield from rename(1, *arguments, **options)
+            yield from on_one(0, CatalogCalls().rename(*arguments, **options))
             raise interruption
-        yield from rename(shards, *arguments, **options)
+        yield from rename(catalog, *arguments, **options)
 
     interrupted = []
-    monkeypatch.setattr(names, "rename", on_the_first_shard_only)
+    monkeypatch.setattr(ShardedCatalog, "rename", on_the_first_shard_only)
     with pytest.raises(interruption):
         client.import_dataset("a", path, if_exists="replace")
     assert {name: info["size"] for name, info in client.buffers().items()} == {"a": 30}

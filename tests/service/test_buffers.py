@@ -26,13 +26,13 @@ def test_a_handle_on_a_deleted_buffer_says_so(client):
             call()
 
 
-def test_resume_applies_tuning_and_refuses_a_new_layout(client, caplog):
+def test_resume_applies_tuning_and_refuses_another_kind_of_buffer(client, caplog):
     settings = {"capacity": 9, "kind": "prioritized", "alpha": 1, "eps": 0, "if_exists": "resume"}
     client.create("a", **settings).append(numbered(2), priorities=[1, 9])
     assert probabilities(client.create("a", **settings | {"alpha": 0.5, "min_size": 2})) == {0: 0.25, 1: 0.75}
     assert "changed alpha from 1.0 to 0.5" in caplog.text
-    with pytest.raises(rb.Conflict, match="capacity=9, not 10"):
-        client.create("a", **settings | {"capacity": 10})
+    with pytest.raises(rb.Conflict, match="durable=True, not False"):
+        client.create("a", **settings | {"durable": False})
     with pytest.raises(rb.Conflict, match="field 'n'"):
         client.create("a", **settings, schema={"n": rb.Field()})
     assert client.buffer("a").info()["alpha"] == 0.5
@@ -82,7 +82,7 @@ def test_deleting_returns_the_budget(client):
     settings = {"capacity": 75_000, "schema": {"x": rb.Field(10_000)}}
     client.create("a", **settings)
     client.create("a", **settings, if_exists="replace")
-    with pytest.raises(rb.OutOfSpace, match="others hold 3 GB"):
+    with pytest.raises(rb.OutOfSpace, match=r"others hold 3(\.\d+)? GB"):
         client.create("b", **settings)
     client.delete("a")
     assert len(client.create("b", **settings)) == 0

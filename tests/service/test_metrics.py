@@ -7,7 +7,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import replaybank as rb
 from checks import numbered
-from replaybank_server.api.monitoring.timings import BOUNDS
+from replaybank_server.api.http.timings import BOUNDS
 from servers import eventually, waiting
 
 

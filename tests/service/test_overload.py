@@ -6,11 +6,10 @@ import numpy as np
 import pytest
 
 import replaybank as rb
+from catalogs import OpenCatalog, append, chunk_of, create, sample
 from checks import numbered
 from replaybank_server.api.http.backpressure import Allowance, AppendGate
 from replaybank_server.core import receipts
-from replaybank_server.core.storage import streams
-from replaybank_server.core.tables.queue import Plan, Queue
 from servers import eventually, waiting
 
 
@@ -21,7 +20,7 @@ def impatient(serve, tmp_path):
         "import sys\n"
         "if 'replaybank_server' in sys.orig_argv:\n"
         "    from replaybank_server import server\n"
-        "    from replaybank_server.api import connections\n"
+        "    from replaybank_server.api.http import connections\n"
         "    server._SWEEP_SECONDS, connections.STALL_SECONDS = 1, 0\n"
     )
     return serve("--max-body=20MB", "--max-memory=200MB", env={"PYTHONPATH": str(tmp_path)})
@@ -93,31 +92,32 @@ def test_the_limit_on_buffers(client):
         client.create("more", capacity=1)
 
 
-def test_the_limits_on_writers_streams_and_readers(monkeypatch):
-    monkeypatch.setattr(receipts, "MAX_WRITERS", 2)
-    table = receipts.Receipts()
+def test_the_limit_on_writers_gives_way_to_silence_and_receipts_expire(monkeypatch):
+    table = receipts.Receipts(2)
     for writer in (1, 2):
-        table.record(writer, 1, 0, 1)
+        table.record(receipts.RequestId(writer, 1))
     with pytest.raises(rb.OutOfSpace, match="limit of 2 writers"):
-        table.find(3, 1)
-    monkeypatch.setattr(receipts, "_FORGET_SECONDS", -5)
-    assert table.find(3, 1) is None and table.find(1, 1)
+        table.check_room()
+    monkeypatch.setattr(receipts, "_CROWDED_SECONDS", -5)
+    table.check_room()
+    table.expire()
+    assert table.find(receipts.RequestId(1, 1))
+    monkeypatch.setattr(receipts, "_KEEP_SECONDS", -5)
+    table.expire()
+    assert not table.latest
 
-    monkeypatch.setattr(streams, "MAX_STREAMS", 40)
-    lanes = streams.Streams(30, None)
-    for first in range(0, 300, 10):  # Streams whose rows are gone make room.
-        keys = np.arange(first + 1, first + 11) << 2
-        lanes.check_room(keys, max(first - 30, 0))
-        lanes.link(keys, np.zeros(10, np.uint8), np.zeros(10), first, max(first - 20, 0))
-    assert len(lanes.state()["keys"]) <= 80
-    with pytest.raises(rb.OutOfSpace, match="limit of 40 streams"):
-        lanes.check_room(np.arange(1000, 1011) << 2, 270)
 
-    monkeypatch.setattr("replaybank_server.core.tables.queue.MAX_READERS", 1)
-    queue = Queue()
-    queue.take(Plan([], [], 0, 0), 1, 1)
-    with pytest.raises(rb.OutOfSpace, match="limit of 1 readers"):
-        queue.repeat(2, 1)
+def test_the_limit_on_a_queue_s_readers(tmp_path, monkeypatch):
+    async def run(catalog):
+        service = await create(catalog, {"capacity": 9, "kind": "queue"})
+        await append(service, chunk_of({"n": [1, 2]}))
+        await sample(service, 1, (1, 1))
+        with pytest.raises(rb.OutOfSpace, match="limit of 1 readers"):
+            await sample(service, 1, (2, 1))
+
+    monkeypatch.setattr("replaybank_server.service.queue_service.MAX_READERS", 1)
+    with OpenCatalog(tmp_path) as catalog:
+        asyncio.run(run(catalog))
 
 
 def test_frames_that_outgrow_the_budget_are_refused_and_lose_nothing():

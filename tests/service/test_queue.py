@@ -1,3 +1,4 @@
+import asyncio
 import os
 import random
 import signal
@@ -8,8 +9,8 @@ import numpy as np
 import pytest
 
 import replaybank as rb
+from catalogs import OpenCatalog, append, chunk_of, create, sample
 from checks import film, numbered
-from replaybank_server.core.tables.queue import LEASE_SECONDS, Plan, Queue
 from servers import eventually, waiting
 
 
@@ -102,12 +103,19 @@ def test_ctrl_c_loses_no_batch(queue, proxy):
     assert distant.sample(2, timeout=5)["n"].tolist() == [0, 1]
 
 
-def test_a_silent_reader_expires(monkeypatch):
-    queue = Queue()
-    queue.take(Plan([{"ids": np.arange(2)}], [], 2, 0), 7, 1)
-    assert queue.expired() == []
-    monkeypatch.setattr("replaybank_server.core.tables.queue.LEASE_SECONDS", -LEASE_SECONDS)
-    assert queue.expired() == [7]
+def test_a_silent_reader_expires(tmp_path, monkeypatch):
+    async def run(catalog):
+        service = await create(catalog, {"capacity": 9, "kind": "queue"})
+        await append(service, chunk_of(numbered(3)))
+        await sample(service, 2, (7, 1))
+        service.tick()
+        assert service.buffer.size == 1
+        monkeypatch.setattr("replaybank_server.core.tables.queue.LEASE_SECONDS", -1)
+        service.tick()
+        assert (await sample(service, 3))["n"].tolist() == [0, 1, 2]
+
+    with OpenCatalog(tmp_path) as catalog:
+        asyncio.run(run(catalog))
 
 
 def test_max_bytes_holds_writers_but_never_a_starving_reader(client):

@@ -6,13 +6,11 @@ import numpy as np
 import pytest
 
 import replaybank as rb
+from catalogs import OpenCatalog, append, create, sample
 from checks import numbered, probabilities
 from replaybank.protocol.rows.packer import Packer
 from replaybank.protocol.schema.schema import Schema
-from replaybank_server.core.blueprint import Blueprint
-from replaybank_server.core.buffer import Buffer, SampleRequest
 from replaybank_server.core.settings import Settings
-from replaybank_server.core.storage.store import Store
 from servers import eventually, waiting
 
 SCHEMA = Schema.declare({"terminated": rb.Field((), bool), "version": rb.Field((), int)})
@@ -30,25 +28,28 @@ def random_settings(rng):
 
 
 @pytest.mark.parametrize("seed", range(150))
-def test_both_sides_never_wait_at_once(seed):
+def test_both_sides_never_wait_at_once(tmp_path, seed):
     rng = np.random.default_rng(seed)
-    settings = random_settings(rng)
-    buffer, packer = Buffer("a", settings), Packer(SCHEMA)
-    buffer.store = Store(Blueprint(settings, SCHEMA), 0, 0)
-    batch_size = rng.integers(1, (settings.capacity if buffer.queue else 64) + 1)
-    bounded, append_size = rng.random() < 0.3 and not buffer.queue, rng.integers(1, settings.capacity + 1)
-    for _ in range(200):
-        version = buffer.counters["sampled"] // batch_size // 5
-        wanted = SampleRequest(batch_size, min_version=version if bounded else None)
-        reasons = buffer.why_not_sample(wanted), buffer.why_not_append()
-        assert None in reasons, (settings, batch_size, reasons)
-        if reasons[0] is None and (reasons[1] or rng.random() < 0.5):
-            buffer.take(buffer.plan_take(wanted), 0, 0) if buffer.queue else buffer.sample(wanted, batch_size)
-        else:
+    settings, packer = random_settings(rng), Packer(SCHEMA)
+    batch_size = int(rng.integers(1, (settings.capacity if settings.kind == "queue" else 64) + 1))
+    bounded, append_size = rng.random() < 0.3, rng.integers(1, settings.capacity + 1)
+
+    async def run(service):
+        for _ in range(200):
+            version = service.buffer.counters["sampled"] // batch_size // 5
             chunk = packer.pack_chunk({"terminated": rng.random(append_size) < 0.2, "version": [version] * append_size})
             chunk.streams[:] = 4
-            buffer.append(chunk)
-    assert buffer.counters["sampled"] > 0
+            if rng.random() < 0.5:
+                with suppress(rb.Timeout):
+                    await append(service, chunk)
+            try:
+                await sample(service, batch_size, min_version=version if bounded else None)
+            except rb.Timeout:
+                await append(service, chunk)  # Raises if it has to wait too.
+        assert service.buffer.counters["sampled"] > 0
+
+    with OpenCatalog(tmp_path) as catalog:
+        asyncio.run(run(asyncio.run(create(catalog, settings.describe() | {"durable": False}))))
 
 
 @pytest.mark.parametrize("length", [1, 4])

@@ -56,7 +56,7 @@ def test_draws_match_one_buffer_with_the_same_rows(sharded, client, kind):
 
 
 def test_probabilities_tell_the_real_draw_while_the_shares_lag(sharded, monkeypatch):
-    monkeypatch.setattr("replaybank.calls.sampling._REPORT_SECONDS", 1e9)
+    monkeypatch.setattr("replaybank.sharding.sampler._REPORT_SECONDS", 1e9)
     buffer = sharded.create("a", capacity=9, **MASS_IS_PRIORITY)
     ids = [shard.append({"n": [n]})[0] for n, shard in enumerate(buffer.shards)]
     buffer.sample(1)

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import replaybank as rb
-from catalogs import CALLER, OpenCatalog, chunk_of, contents, create
+from catalogs import OpenCatalog, append, chunk_of, create, sample
 from checks import film, probabilities
-from replaybank_server.service import buffer_service
+from replaybank_server.service.ring_service import SILENT_SECONDS
 from servers import eventually
 
 FRAMES = film(60, (32, 32))
@@ -171,26 +171,29 @@ def test_a_writer_whose_rows_are_stored_closes_without_its_server(serve):
 
 
 def test_a_silent_stream_s_windows_are_padded_and_grow_if_it_goes_on(tmp_path):
-    async def append(service, n, version):
+    async def add(service, n, version):
         chunk = chunk_of({"n": [n], "terminated": [False], "version": [version]})
         chunk.streams[:] = 4
-        await service.append(chunk, 0, 0, CALLER)
+        await append(service, chunk)
 
     async def window(service, min_version=None):
-        batch = rb.Batch(await service.sample(buffer_service.SampleRequest(1, min_version=min_version), CALLER), None)
+        batch = await sample(service, 1, min_version=min_version)
         return batch["n"][batch.valid].tolist()
 
-    async def run(service):
-        await append(service, 1, version=5)
-        for _ in range(buffer_service.SILENT_SECONDS):
+    async def run(catalog):
+        service = await create(catalog, {"capacity": 9, "sequences": {"length": 3, "stride": 3}})
+        await add(service, 1, version=5)
+        for _ in range(SILENT_SECONDS):
             service.tick()
-        assert service.buffer.store.drawable == 0
+        assert service.describe()["drawable"] == 0
         service.tick()
-        assert await window(service) == [1]
-        await append(service, 2, version=4)
-        assert (await window(service, min_version=5), await window(service)) == ([1], [1, 2])
+        assert await window(service, min_version=5) == [1]
+        await add(service, 2, version=4)
+        assert await window(service) == await window(service, min_version=4) == [1, 2]
+        with pytest.raises(rb.Timeout, match="0 of 1 windows of version 5"):
+            await window(service, min_version=5)
 
     with OpenCatalog(tmp_path) as catalog:
-        asyncio.run(run(create(catalog, {"capacity": 9, "sequences": {"length": 3, "stride": 3}})))
+        asyncio.run(run(catalog))
     with OpenCatalog(tmp_path) as catalog:
-        assert contents(catalog.services["a"].buffer)["counts"][0] == 1
+        assert catalog.services["a"].describe()["drawable"] == 1

@@ -14,9 +14,9 @@ def test_the_bound_agrees_with_a_filter(circular, kind):
         new = rng.integers(max(turn - 5, 0), turn + 1, rng.integers(1, 200))
         buffer.append(numbered(len(versions), len(versions) + len(new)) | {"version": new})
         versions = np.concatenate([versions, new])
-        bound = rng.choice([None, new.max(), turn - 6, 0])
+        bound = rng.choice([new.max(), turn - 6, 0])
         live = np.arange(len(versions))[-1500:]
-        fresh = live if bound is None else live[versions[live] >= bound]
+        fresh = live[versions[live] >= bound]
         batch = buffer.sample(2 * len(fresh), min_version=bound)
         assert sorted(batch["n"]) == fresh.repeat(2).tolist() and np.allclose(batch.probabilities, 1 / len(fresh))
 
@@ -24,10 +24,13 @@ def test_the_bound_agrees_with_a_filter(circular, kind):
 def test_old_rows_are_counted_once_and_the_wait_says_why(circular):
     buffer = circular(4, min_size=2, roles={"version": "policy"})
     buffer.append({"policy": [1, 1, 1, 2]})
+    with pytest.raises(rb.Timeout, match="1 of 2 rows of version 2"):
+        buffer.sample(1, min_version=2, timeout=0)
+    assert buffer.info()["counters"]["passed_over"] == 0
+    buffer.append({"policy": [2]})
     for bound in (2, 1, 2):
-        with pytest.raises(rb.Timeout, match="1 of 2 rows of version 2") if bound == 2 else buffer.writer():
-            buffer.sample(1, min_version=bound, timeout=0)
-    assert buffer.info()["counters"]["passed_over"] == 3
+        buffer.sample(1, min_version=bound)
+    assert buffer.info()["counters"]["passed_over"] == 2
 
 
 def test_no_step_of_a_window_or_a_return_is_too_old(circular):

@@ -1,23 +1,28 @@
 """A catalog in the test's own process, for checks that need thousands of recoveries."""
 
+import asyncio
+from contextlib import suppress
+
 import numpy as np
 
 import replaybank as rb
 from checks import film
 from replaybank.protocol.rows.packer import Packer
+from replaybank.protocol.rows.replies import decode_rows
 from replaybank.protocol.rows.stream_keys import CUT, RESET
 from replaybank.protocol.rows.write_back import pack_write_back
 from replaybank.protocol.schema.roles import first_schema
-from replaybank_server.core.buffer import SampleRequest
-from replaybank_server.core.deliveries import Turn
+from replaybank_server.core.receipts import RequestId
 from replaybank_server.core.settings import Settings
 from replaybank_server.core.stats.episodes import describe_episodes
+from replaybank_server.core.tables.table import SampleRequest
 from replaybank_server.persistence.directory import DataDirectory
 from replaybank_server.service.catalog import Catalog
+from replaybank_server.service.deliveries import Turn
 from replaybank_server.service.waiters import Caller
 
 FRAMES = film(40, (32, 32))
-CALLER = Caller(None, lambda size: None, timeout=0)
+CALLER = Caller(lambda: asyncio.sleep(1), lambda size: None, timeout=0)
 SETTINGS = [
     {"capacity": 27},
     {"capacity": 50, "kind": "prioritized", "samples_per_insert": 2, "slack": 1e9},
@@ -58,61 +63,86 @@ def chunk_of(rows):
     return Packer(first_schema(rows, None, batched=True)).pack_chunk(rows)
 
 
-def create(catalog, settings):
-    return catalog.create("a", Settings(**settings), None, "resume", None)
+def batch_of(rows):
+    return rb.Batch(decode_rows(rows), None)
+
+
+def request_for(batch_size, **options):
+    return SampleRequest(batch_size, options, 2**30)
+
+
+async def create(catalog, settings):
+    return await catalog.create("a", Settings(**settings), None, "resume", None)
+
+
+async def append(service, chunk):
+    return await service.append(chunk, {}, CALLER)
+
+
+async def sample(service, batch_size, turn=(0, 0), **options):
+    return batch_of(await service.sample(request_for(batch_size, **options), CALLER, Turn(*turn)))
 
 
 async def act(service, rng):
     """One random change."""
-    buffer, action = service.buffer, rng.random()
-    ids = rng.integers(buffer.head - 2, buffer.end + 1, 3) + buffer.base
-    if action < 0.6 or buffer.store is None:
-        if buffer.why_not_append() is None:
-            chunk = Packer(SCHEMA).pack_chunk(random_rows(rng, rng.integers(1, 12)))
-            chunk.streams[:] = rng.integers(bool(buffer.settings.sequences), 4, len(chunk)) << 2
-            chunk.streams[:] |= (chunk.streams > 0) * rng.choice([0, CUT, RESET], len(chunk), p=[0.9, 0.05, 0.05])
-            if buffer.settings.kind == "prioritized":
-                chunk.priorities[:] = rng.choice([np.nan, 0.5, 3.0], len(chunk))
-            await service.append(chunk, int(rng.integers(3)), buffer.end + 1, CALLER)
+    with suppress(rb.Timeout):
+        await _act(service, rng)
+
+
+async def _act(service, rng):
+    buffer, table, settings, action = service.buffer, service.table, service.buffer.settings, rng.random()
+    end = buffer.counters["appended"]
+    ids = rng.integers(end - buffer.size - 2, end + 1, 3) + buffer.base
+    bound = [None, 1, 2][rng.integers(3)]
+    if action < 0.6 or table is None:
+        chunk = Packer(SCHEMA).pack_chunk(random_rows(rng, rng.integers(1, 12)))
+        chunk.streams[:] = rng.integers(bool(settings.sequences), 4, len(chunk)) << 2
+        chunk.streams[:] |= (chunk.streams > 0) * rng.choice([0, CUT, RESET], len(chunk), p=[0.9, 0.05, 0.05])
+        if settings.has_priorities:
+            chunk.priorities[:] = rng.choice([np.nan, 0.5, 3.0], len(chunk))
+        await service.append(chunk, {"writer": int(rng.integers(3)), "sequence": end + 1}, CALLER)
     elif action < 0.62:
-        service.clear()
-    elif action < 0.66 and buffer.settings.sequences:
-        service.end_streams(rng.integers(1, 4, 1) << 2)
-    elif buffer.queue:
-        reader, wanted = int(rng.integers(3)), SampleRequest(int(rng.integers(1, 9)), min_version=rng.choice([None, 1]))
-        if action < 0.66 and reader in buffer.queue.leases:
-            service.acknowledge_revocably(reader, buffer.queue.leases[reader].sequence)
+        service.clear(RequestId())
+    elif action < 0.66 and settings.sequences:
+        service.end_streams(rng.integers(1, 4, 1))
+    elif settings.kind == "queue":
+        learner = int(rng.integers(4))
+        if action < 0.66 and learner in table.leases:
+            service.acknowledge_revocably(learner, table.leases[learner].sequence)
         elif action < 0.72:
-            service._acknowledge(reader, rng.choice([0, 2**40]), closing=True)
-        elif buffer.why_not_sample(wanted) is None:
-            await service.sample(wanted, CALLER, Turn(reader, (buffer.counters["sampled"] + 1) * bool(reader)))
+            service._acknowledge(learner, [0, 2**40][rng.integers(2)], "closing")
+        else:
+            turn = learner, (buffer.counters["sampled"] + 1) * bool(learner)
+            await sample(service, int(rng.integers(1, 9)), turn, min_version=bound)
     elif action < 0.8:
         rows = random_rows(rng, 3)
         names = ("frame", "text", "reward") if rng.random() < 0.5 else ("frame", "text")
         await service.overwrite(*pack_write_back(SCHEMA, ids, {name: rows[name] for name in names}), CALLER)
-    elif buffer.settings.kind == "prioritized":
-        service.update_priorities(ids, rng.random(3) * 9)
-        if buffer.why_not_sample(SampleRequest(1)) is None:
-            buffer.sample(SampleRequest(1), 1)
+    else:
+        if settings.has_priorities:
+            service.update_priorities(ids, rng.random(3) * 9, None)
+        await sample(service, 1, min_version=bound)
 
 
 def contents(buffer):
     """Everything that a caller could find out."""
-    store = buffer.store
-    if store is None:
+    table = buffer.table
+    if table is None:
         return None
-    slots = store.slots_of(store.head, store.end)
-    links = store.streams.links[slots]
-    queue = buffer.queue
-    return {
-        "rows": rb.Batch(reply := buffer.at(slice(None), 2**30, details=True), None).data,
-        "ids": reply["ids"],
-        "priorities": reply["priorities"],
-        "masses": store.priorities.tree.masses[slots] if store.priorities else None,
-        "links": (links["next"], np.where(links["previous"] <= np.arange(len(slots)), links["previous"], 0)),
-        "episodes": describe_episodes(store, ()),
-        "counts": (store.drawable, store.max_priority, buffer.limiter.balance, buffer.counters["appended"]),
-        "receipts": sorted(buffer.receipts.state()[..., :4].tolist()),
-        "revocable": {reader: lease.sequence for reader, lease in queue.revocable.items()} if queue else None,
-        "unfinished": [rb.Batch(part, None).data for part in queue.unfinished] if queue else None,
+    rows, info = buffer.at(slice(None), 2**30), buffer.describe()
+    found = {
+        "rows": batch_of(rows).data,
+        "ids": rows["per_row"]["ids"],
+        "priorities": rows["per_row"]["priorities"],
+        "neighbours": [buffer.nearest_row(row_id) for row_id in rows["per_row"]["ids"].tolist()],
+        "episodes": describe_episodes(table, ()),
+        "info": {key: value for key, value in info.items() if key not in ("bytes", "blocks")},
+        "receipts": sorted(buffer.receipts.state().tolist()),
     }
+    if info["kind"] != "queue":
+        return found | {"masses": table.weights.masses_of(table.store.slots_of(table.store.head, table.store.end))}
+    leases = {
+        learner: (lease.sequence, lease.is_revocable, batch_of(table.read_lease(lease, 2**30)).data)
+        for learner, lease in table.leases.items()
+    }
+    return found | {"leases": leases}

@@ -78,7 +78,7 @@ def mutate_value(node, rng):
 def requests(catalog, name, generator):
     """Sound requests, for the mutations to start from."""
     buffer = catalog.services[name].buffer if name in catalog.services else None
-    ids = np.arange(3) + (buffer.base + buffer.head if buffer else 0)
+    ids = np.arange(3) + (buffer.describe()["first_id"] if buffer else 0)
     rows, path = random_rows(generator, 3), f"/v1/buffers/{name}"
     chunk = Packer(SCHEMA).pack_chunk(rows)
     chunk.streams[:] = 4
@@ -90,7 +90,9 @@ def requests(catalog, name, generator):
         *[("POST", f"{path}/append", {"rows": rows, "stream": ["a", "b", "a"], "cut": [0, 1, 0], "priorities": None})]
         * 3,
         ("POST", f"{path}/sample", {"batch_size": 2, "n_step": 2, "gamma": 0.5, "min_version": 1}),
-        ("POST", f"{path}/sample", {"batch_size": 2, "update": update, "share": {"count": 1, "max_priority": 1}}),
+        ("POST", f"{path}/sample", {"batch_size": 2, "update": update}),
+        ("POST", f"{path}/share", {"batch_size": 2, "count": 1, "max_priority": 1, "generation": None}),
+        ("PUT", path, SETTINGS[int(name)] | {"if_exists": "resume", "capacity": 40, "roles": {"reward": "version"}}),
         ("POST", f"{path}/sample", {"batch_size": 2, "reader": 1, "sequence": int(generator.integers(1, 9))}),
         ("POST", f"{path}/sample", {"batch_size": 1}),
         ("POST", f"{path}/acknowledge", {"reader": 1, "sequence": 1}),
@@ -178,7 +180,7 @@ def mutate_records(path, rng):
     elif how < 0.4:
         found.insert(rng.randrange(len(found)), chosen)
     elif how < 0.5:
-        chosen[0] = rng.randrange(14)
+        chosen[0] = rng.randrange(len(records.Kind) + 1)
     elif how < 0.8 or chosen[0] == records.Kind.APPEND:
         chosen[1] = mutate_bytes(chosen[1], rng)
     else:
@@ -191,10 +193,10 @@ async def fuzz_log(directory, rounds, seed):
     for batch in iter(lambda: list(itertools.islice(rounds, 25)), []):
         shutil.rmtree(directory / "whole", ignore_errors=True)
         with OpenCatalog(directory / "whole") as catalog:
-            service = create(catalog, rng.choice(SETTINGS))
+            service = await create(catalog, rng.choice(SETTINGS))
             for turn in range(40):
                 await act(service, generator)
-                if turn == 20 and service.buffer.store and not service.buffer.queue and rng.random() < 0.5:
+                if turn == 20 and service.table and service.table.can_be_copied_live and rng.random() < 0.5:
                     await service.journal.compact()
             await catalog.save()
         for _ in batch:

@@ -1,4 +1,4 @@
-"""Each call of the API once, without I/O: a generator that yields requests and is sent their replies.
+"""Each call to one server, once and without I/O: a generator that yields requests and is sent their replies.
 
-A blocking and an asyncio driver run them. One server is the case of one shard.
+A blocking and an asyncio driver run them, and `sharding` runs several at once.
 """

@@ -6,17 +6,16 @@ import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, NamedTuple
 
 import numpy as np
 
-from ..calls import names
+from ..calls.catalog import Settings
 from ..calls.rows import BufferCalls
-from ..calls.steps import ask_each, ask_one
 from ..net.driver import Driver
-from ..net.retry import Call, Reply
+from ..protocol.arrays import Array
 from ..protocol.errors import Conflict, NotFound
-from ..protocol.rows.replies import Rows, read_rows
+from ..protocol.rows.replies import Decoded
 from ..protocol.schema.schema import Schema
 from ..sharding.totals import merge_infos
 from .archive import write_archive
@@ -25,7 +24,7 @@ from .source import GAP_SHIFT, SHARD_SHIFT, Part, Source, rows_per_part
 
 logger = logging.getLogger("replaybank")
 
-_SETTINGS = ("capacity", *(key for key in names.Settings.__annotations__ if key not in ("if_exists", "schema")))
+_SETTINGS = ("capacity", *(key for key in Settings.__annotations__ if key not in ("if_exists", "schema")))
 
 
 class Exported(NamedTuple):
@@ -38,13 +37,14 @@ class Exported(NamedTuple):
 def export(driver: Driver, calls: BufferCalls, path: str | os.PathLike[str], overwrite: bool) -> Exported:
     with _new_file(Path(path), overwrite) as file:
         # Unlike `info`, this fails if a shard is down.
-        infos = driver.run(ask_each(calls.shards, Call("GET", calls.path, {"brief": True}, wait=0.0)))
-        info = merge_infos(infos, calls.shards)
+        shards = [(shard, shard.run(shard.catalog.find(calls.name, 0))) for shard in driver.shards]
+        infos = {number: its_calls.summary for number, (_, its_calls) in enumerate(shards)}
+        info = merge_infos(infos, calls.shards) if calls.shards > 1 else infos[0]
         schema = None if info["schema"] is None else Schema.parse(info["schema"])
 
         def parts() -> Iterator[Part]:
-            for shard in sorted(infos):
-                yield from _ShardReader(driver, calls, shard, infos[shard], schema).parts()
+            for number, shard in enumerate(shards):
+                yield from _ShardReader(*shard, number, schema).parts()
 
         settings = {key: info[key] for key in _SETTINGS}
         # One shard, exported alone, has the min_size of them all.
@@ -61,48 +61,51 @@ def export(driver: Driver, calls: BufferCalls, path: str | os.PathLike[str], ove
 class _ShardReader:
     """Reads oldest first, ahead of eviction, and no more rows than `info` counted."""
 
-    def __init__(self, driver: Driver, calls: BufferCalls, shard: int, info: Reply, schema: Schema | None) -> None:
+    def __init__(self, driver: Driver, calls: BufferCalls, shard: int, schema: Schema | None) -> None:
+        info = calls.summary
         self._driver = driver
         self._calls = calls
         self._shard = shard
         self._schema = schema
         self._size: int = info["size"]
-        self._prioritized = info["kind"] == "prioritized"
         # The ids of a request must fit its body.
         self._step = max(min(rows_per_part(info["bytes"]["raw"] // max(self._size, 1)), info["max_body"] // 16), 1)
 
     def parts(self) -> Iterator[Part]:
-        rows = self._read("at", slice=[0, min(self._step, self._size), None])
-        if not len(rows.notes["ids"]):
-            return
-        cursor, gaps = int(rows.notes["ids"][0]), 0
-        end = cursor + self._size
-        if self._calls.kind == "queue":  # Its size includes rows that a reader gave back, which cannot be read.
-            newest = self._read("at", slice=[-1, None, None]).notes["ids"]
-            end = min(end, int(newest.max(initial=rows.notes["ids"][-1])) + 1)
-        while len(ids := rows.notes["ids"]) and cursor <= ids[0] < end:
-            gaps += int(ids[0] > cursor)
-            yield self._part(rows, min(len(ids), end - int(ids[0])), gaps)
-            cursor = int(ids[-1]) + 1
-            if cursor >= end:
+        newest = self._at(-1, None).per_row["ids"]
+        cursor, end, left, gaps = 0, int(newest.max(initial=-1)) + 1, self._size, 0
+        while left and cursor < end:
+            rows = self._rows_from(cursor, end)
+            ids = rows.per_row["ids"]
+            start = int(np.searchsorted(ids, cursor))
+            stop = min(int(np.searchsorted(ids, end)), start + left)
+            if start >= stop:
                 return
-            try:
-                rows = self._read("get", ids=np.arange(cursor, min(cursor + self._step, end)))
-            except NotFound:
-                rows = self._read("at", slice=[0, self._step, None])
+            # Rows on either side of a gap are not consecutive steps.
+            gaps_so_far = gaps + np.cumsum(np.diff(ids[start:stop], prepend=cursor - 1 if cursor else ids[start]) > 1)
+            yield self._part(rows, slice(start, stop), gaps_so_far)
+            cursor, left, gaps = int(ids[stop - 1]) + 1, left - (stop - start), int(gaps_so_far[-1])
 
-    def _read(self, route: str, **message: Any) -> Rows:
-        call = Call("POST", f"{self._calls.path}/{route}", message | {"details": True})
-        return read_rows(self._driver.run(ask_one(self._shard, call)))
+    def _rows_from(self, cursor: int, end: int) -> Decoded:
+        """Rows that include the first with that id or a later one. Some may have been evicted, or be with a learner."""
+        if cursor:
+            with suppress(NotFound):
+                return self._driver.run(self._calls.get(np.arange(cursor, min(cursor + self._step, end)), details=True))
+        position = 0
+        while len(ids := (rows := self._at(position, position + self._step)).per_row["ids"]) and ids[-1] < cursor:
+            position += self._step
+        return rows
 
-    def _part(self, rows: Rows, count: int, gaps: int) -> Part:
+    def _at(self, start: int, stop: int | None) -> Decoded:
+        return self._driver.run(self._calls.at(slice(start, stop), details=True))
+
+    def _part(self, rows: Decoded, chosen: slice, gaps: Array) -> Part:
         if rows.layout is None or self._schema is None or rows.layout.schema.fields != self._schema.fields:
             raise Conflict(f"buffer '{self._calls.name}' was replaced during the export, or its shards' schemas differ")
-        runs = rows.notes["streams"][:count]
-        # Rows on either side of a gap are not consecutive steps, and each shard numbers its runs alone.
-        streams = np.where(runs, runs | self._shard << SHARD_SHIFT | gaps << GAP_SHIFT, 0)
-        values = {name: value[:count] for name, value in rows.values.items()}
-        return Part(values, streams, rows.notes["priorities"][:count] if self._prioritized else None)
+        chains = rows.per_row["streams"][chosen]  # Each shard numbers them alone.
+        streams = np.where(chains, chains | self._shard << SHARD_SHIFT | gaps << GAP_SHIFT, 0)
+        values = {name: value[chosen] for name, value in rows.values.items()}
+        return Part(values, streams, rows.per_row["priorities"][chosen] if self._calls.has_priorities else None)
 
 
 @contextmanager

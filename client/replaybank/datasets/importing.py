@@ -9,7 +9,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ..calls import names
 from ..calls.rows import BufferCalls
 from ..net.driver import GOODBYE_SECONDS, Driver
 from ..protocol.errors import Conflict, InvalidRequest, NotFound, OutOfSpace, ReplayError
@@ -34,7 +33,7 @@ def import_dataset(
     shards, if_exists = len(driver.transports), given.get("if_exists", "error")
     if if_exists not in ("error", "replace"):
         raise InvalidRequest(f"an import makes a new buffer, so if_exists is 'error' or 'replace', not {if_exists!r}")
-    old = driver.run(names.list_buffers(shards)).get(checked_name(name))
+    old = driver.run(driver.catalog.list_buffers()).get(checked_name(name))
     if old and if_exists == "error":
         raise Conflict(f"buffer '{name}' exists: choose another name, or pass if_exists='replace'")
     with open_source(Path(path), extras) as source:
@@ -51,7 +50,7 @@ def import_dataset(
         )
     if source.unused:
         logger.warning("left out what is not per row in '%s': %s", path, ", ".join(source.unused))
-    return driver.run(names.find(shards, name, 0))
+    return driver.run(driver.catalog.find(name, 0))
 
 
 def _settings(source: Source, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -59,10 +58,12 @@ def _settings(source: Source, given: Mapping[str, Any]) -> dict[str, Any]:
     stored = dict(source.settings)
     if source.schema:
         stored["schema"] = source.schema.structure.fill(source.schema.fields)
-    pointless = ["alpha", "eps"] * (given.get("kind", "prioritized") != "prioritized")
-    pointless += ["slack"] * ("samples_per_insert" in given)
-    settings = {key: value for key, value in stored.items() if key not in pointless}
-    return settings | {key: value for key, value in given.items() if key != "schema" or value is not None}
+    if given.get("kind", "prioritized") != "prioritized":
+        stored.pop("alpha", None)
+        stored.pop("eps", None)
+    if "samples_per_insert" in given:
+        stored.pop("slack", None)
+    return stored | {key: value for key, value in given.items() if key != "schema" or value is not None}
 
 
 def _capacity(asked: int | None, source: Source, placement: Placement, shards: int) -> int:
@@ -77,7 +78,7 @@ def _capacity(asked: int | None, source: Source, placement: Placement, shards: i
 
 def _fill(driver: Driver, name: str, source: Source, placement: Placement, settings: dict[str, Any]) -> None:
     def create(**changes: Any) -> BufferCalls:
-        return driver.run(names.create(len(driver.transports), name, **settings | changes))
+        return driver.run(driver.catalog.create(name, **settings | changes))
 
     calls = create(if_exists="error")
     # A ratio would hold the import until learners caught up. Setting it anew also starts its balance at 0.
@@ -92,7 +93,7 @@ def _fill(driver: Driver, name: str, source: Source, placement: Placement, setti
 
 
 def _put_in_place(driver: Driver, draft: str, name: str, *, replace: bool) -> None:
-    rename = partial(names.rename, len(driver.transports), draft, name, replace=replace, nonce=secrets.token_hex(8))
+    rename = partial(driver.catalog.rename, draft, name, replace=replace, nonce=secrets.token_hex(8))
     try:
         driver.run(rename())
     except BaseException:
@@ -121,9 +122,9 @@ def _draft(driver: Driver, name: str, *, replaces: bool) -> Iterator[str]:
 
 
 def _delete_everywhere(driver: Driver, name: str) -> None:
-    for transport in driver.transports:  # One by one, so that a shard that is down does not keep the others' rows.
+    for shard in driver.shards:  # One by one, so that a shard that is down does not keep the others' rows.
         try:
             with suppress(NotFound):
-                Driver([transport]).run(names.delete(1, name), GOODBYE_SECONDS)
+                shard.run(shard.catalog.delete(name), GOODBYE_SECONDS)
         except ReplayError as error:
-            logger.warning("could not delete the half-imported buffer '%s' at %s: %s", name, transport.url, error)
+            logger.warning("could not delete the half-imported buffer '%s' at %s: %s", name, shard.url, error)

@@ -1,11 +1,11 @@
 """Sending a dataset's rows into a new buffer."""
 
+import math
 from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
-from ..calls import names
 from ..calls.rows import BufferCalls
 from ..net.driver import Driver
 from ..protocol.arrays import Array
@@ -22,12 +22,11 @@ class Loader:
         assert calls.schema is not None
         self._driver = driver
         self._calls = calls
+        self._shards, self._one_shard = driver.shards, BufferCalls(calls.summary)
         self._is_export = source.shards > 0
         self._packer = Packer(calls.schema)
         self._chunk_bytes = calls.summary["max_body"] - len(calls.schema.encoded) - _ENVELOPE_BYTES
-        self._max_priorities = dict.fromkeys(
-            range(calls.shards), source.max_priority or 0.0
-        )  # By shard, until it is set.
+        self._max_priorities = dict.fromkeys(range(calls.shards), source.max_priority or 0.0)  # Until each is set.
         self._streams: list[set[int]] = [set() for _ in range(calls.shards)]
 
     def load(self, placed: Iterable[tuple[Part, Array]]) -> None:
@@ -37,7 +36,7 @@ class Loader:
                 self._send(part if (shards == shard).all() else _select(part, np.flatnonzero(shards == shard)), shard)
         for shard, keys in enumerate(self._streams):
             if keys:  # No append continues them, so their last windows are whole.
-                self._driver.run(self._calls.end_streams(np.fromiter(keys, np.int64), shard))
+                self._shards[shard].run(self._one_shard.end_streams(np.fromiter(keys, np.int64)))
         if self._info()["counters"]["evicted"]:
             raise self._lost_rows()
 
@@ -50,14 +49,14 @@ class Loader:
             return
         # A queue at its max_bytes would keep the append waiting for a reader.
         max_bytes = calls.summary["max_bytes"]
-        if calls.kind == "queue" and max_bytes and self._info()["bytes"]["stored"] >= max_bytes:
+        if calls.is_queue and max_bytes and self._info()["bytes"]["stored"] >= max_bytes:
             raise self._lost_rows()
         chunk.streams[:] = part.streams
         if calls.pads_windows:
             self._streams[shard].update(np.unique(part.streams).tolist())
-        ids = self._driver.run(calls.append_chunk(chunk, shard, None, exported=self._is_export))
+        ids = self._shards[shard].run(self._one_shard.append_chunk(chunk, {"exported": self._is_export}, math.inf))
         # Not with the append, where a sequence buffer gives a priority to the window that the step completes.
-        if calls.kind == "prioritized" and part.priorities is not None and (given := ~np.isnan(part.priorities)).any():
+        if calls.has_priorities and part.priorities is not None and (given := ~np.isnan(part.priorities)).any():
             if largest := self._max_priorities.pop(shard, 0.0):  # New rows get the largest priority ever seen.
                 self._set_priorities(ids[given][:1], [largest])
             self._set_priorities(ids[given], part.priorities[given])
@@ -67,7 +66,7 @@ class Loader:
             raise self._lost_rows()
 
     def _info(self) -> dict[str, Any]:
-        return self._driver.run(names.find(self._calls.shards, self._calls.name, 0)).summary
+        return self._driver.run(self._driver.catalog.describe(self._calls.name, 0))
 
     def _lost_rows(self) -> ReplayError:
         if limit := self._calls.summary["max_bytes"]:

@@ -11,7 +11,7 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from ..calls.steps import checked_count
+from ..calls.call import checked_count
 from ..client import Client
 from ..local import start_server, stop_server
 from ..net.address import Address, checked_token
@@ -19,6 +19,7 @@ from ..net.driver import Driver
 from ..net.transport import Transport
 from ..protocol.errors import InvalidRequest
 from ..protocol.limits import MAX_SHARDS
+from ..sharding.driver import driver_for
 
 
 class _Shard:
@@ -105,7 +106,7 @@ def start_shards(count: int, *, data_dir: str | None = None, num_cpus: float = 1
     ]
     urls = ray.get([actor.url.remote() for actor in actors])
     transports = [Transport(Address.parse(url, token, None), 60.0) for url in urls]
-    return RayClient(Driver(transports), actors, temporary=data_dir is None)
+    return RayClient(driver_for(transports), actors, temporary=data_dir is None)
 
 
 def _directory(data_dir: str | None, shard: int) -> Path:

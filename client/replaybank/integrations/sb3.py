@@ -13,8 +13,9 @@ from stable_baselines3.common.type_aliases import DictReplayBufferSamples, Repla
 from stable_baselines3.common.vec_env import VecNormalize
 
 from ..batch import Batch
+from ..batch.tensors import to_device
 from ..buffer import Buffer
-from ..calls.steps import checked_count
+from ..calls.call import checked_count
 from ..client import Client, connect
 from ..protocol.arrays import Array, as_array
 from ..protocol.errors import InvalidRequest
@@ -22,7 +23,6 @@ from ..reading.batches import Batches
 from ..writing.writer import VectorWriter
 from .gymnasium import schema_of
 from .gymnasium.spaces import Space, leaves
-from .torch import to_device
 
 _SETTINGS = ("kind", "if_exists", "alpha", "eps", "min_size", "max_bytes", "durable", "seed")
 

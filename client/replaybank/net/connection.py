@@ -46,20 +46,17 @@ class Connection:
         headers = address.headers_for(self._socket.getpeername()[0])
         self._headers = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
         self._unsent: deque[Bytes] = deque()
-        self._incoming = _Incoming()
+        self.incoming = _Incoming()
         self.bytes_moved = 0
 
-    @property
-    def reusable(self) -> bool:
-        return self._incoming.keep_alive
-
     def begin(self, method: str, path: str, body: list[Bytes]) -> None:
-        if self._incoming.response is not None:
+        # Polling is far cheaper than a read that fails.
+        if self.incoming.response is not None and (self._poller is None or self._poller.poll(0)):
             self._check_silent()
         size = sum(map(len, body))
         head = f"{method} {self._prefix}{path} HTTP/1.1\r\n{self._headers}content-length: {size}\r\n\r\n".encode()
         self._unsent.extend([head + body[0], *body[1:]] if body else [head])
-        self._incoming.expect_reply()
+        self.incoming.expect_reply()
 
     def send(self, timeout: float) -> bool:
         """Whether the whole request is out. Stops when nothing has moved for `timeout` seconds, which may be 0."""
@@ -82,22 +79,20 @@ class Connection:
         if not self.send(timeout):
             return None
         try:
-            while self._incoming.response is None:
-                received = self._incoming.read_from(self._socket)
+            while self.incoming.response is None:
+                received = self.incoming.read_from(self._socket)
                 if not received:
                     raise ConnectionResetError("the connection was closed")
                 self.bytes_moved += received
         except _NOT_READY:
             return None
-        return self._incoming.response
+        return self.incoming.response
 
     def close(self) -> None:
         self._socket.close()
 
     def _check_silent(self) -> None:
         """Whatever came while no request was out would be taken for the next one's reply."""
-        if self._poller is not None and not self._poller.poll(0):  # Far cheaper than a read that fails.
-            return
         self._set_timeout(0.0)
         try:
             unasked = self._socket.recv(1)
@@ -116,6 +111,9 @@ class _Incoming:
 
     def __init__(self) -> None:
         self._parser: httptools.HttpResponseParser | None = None
+        self._headers: dict[bytes, bytes] = {}
+        self._pieces: list[bytes] = []
+        self.on_header, self.on_body = self._headers.__setitem__, self._pieces.append  # For the parser.
         self.expect_reply()
 
     def expect_reply(self) -> None:
@@ -127,7 +125,8 @@ class _Incoming:
         self._status = 0
         self._media_type = ""
         self._size = 0
-        self._pieces: list[bytes] = []
+        self._headers.clear()
+        self._pieces.clear()
         self._body = self._unfilled = _NO_BYTES
 
     def read_from(self, source: socket.socket) -> int:
@@ -138,8 +137,10 @@ class _Incoming:
                 self.response = Response(self._status, self._media_type, self._body)
             return received
         data = source.recv(_READ_BYTES)
+        if self._undecided == b"" and data.startswith(b"HTTP/1.1 2"):
+            self._undecided = None
         try:
-            self._parser.feed_data(self._without_interim_replies(data))
+            self._parser.feed_data(data if self._undecided is None else self._without_interim_replies(data))
         except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
             if self.response is None:
                 raise ConnectionError(f"the answer is not HTTP ({error})") from None
@@ -153,9 +154,7 @@ class _Incoming:
 
     def _without_interim_replies(self, data: bytes) -> bytes:
         """A 1xx reply ends with its head. The parser knows that only of some, and gives the others a body."""
-        if self._undecided is None:
-            return data
-        data = self._undecided + data
+        data = (self._undecided or b"") + data
         while data.startswith(_INTERIM_STARTS) and b"\r\n\r\n" in data:
             data = data.partition(b"\r\n\r\n")[2]
         if len(data) >= _START_BYTES and not data.startswith(_INTERIM_STARTS):
@@ -170,23 +169,14 @@ class _Incoming:
         if self.response is not None:
             raise ConnectionError("a second reply")  # Stops the parser.
 
-    def on_header(self, name: bytes, value: bytes) -> None:
-        if self._status:  # A trailer, after a chunked body.
-            return
-        name = name.lower()
-        if name == b"content-length":
-            self._size = int(value)
-        elif name == b"content-type":
-            self._media_type = value.decode("latin-1")
-
     def on_headers_complete(self) -> None:
         assert self._parser is not None
         self._status, self.keep_alive = self._parser.get_status_code(), self._parser.should_keep_alive()
+        headers = {name.lower(): value for name, value in self._headers.items()}
+        self._size = int(headers.get(b"content-length", 0))
+        self._media_type = headers.get(b"content-type", b"").decode("latin-1")
         if self._status < 200:
             raise ConnectionError("a malformed interim reply")
-
-    def on_body(self, piece: bytes) -> None:
-        self._pieces.append(piece)
 
     def on_message_complete(self) -> None:
         self.response = Response(self._status, self._media_type, b"".join(self._pieces))

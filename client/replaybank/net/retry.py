@@ -2,14 +2,13 @@
 
 import logging
 import math
-import numbers
 import random
 import time
-from dataclasses import dataclass, field
 from http import HTTPStatus
 from typing import Any
 from urllib.parse import urlencode
 
+from ..calls.call import Call
 from ..protocol import errors, wire
 from .connection import Response
 
@@ -19,30 +18,6 @@ logger = logging.getLogger("replaybank")
 WAIT_SLICE = 10.0
 _GATEWAY_FAILURES = (502, 503, 504)
 _STATUS_PHRASES = {status.value: status.phrase for status in HTTPStatus}
-
-Reply = dict[str, Any]
-
-
-@dataclass(slots=True)
-class Call:
-    """A request that is safe to send twice. `wait` is how long the server may hold it; None if it never does.
-
-    An `optional` one is given up quickly if other shards answer.
-    """
-
-    method: str
-    path: str
-    message: dict[str, Any] = field(default_factory=dict)
-    wait: float | None = None
-    optional: bool = False
-
-
-def checked_timeout(timeout: float | None) -> float:
-    if timeout is None:
-        return math.inf
-    if not isinstance(timeout, numbers.Real) or not timeout >= 0:
-        raise errors.InvalidRequest(f"timeout must be None or a number of seconds, not {timeout!r}")
-    return float(timeout)
 
 
 class Attempts:
@@ -74,15 +49,17 @@ class Attempts:
             return call.method, f"{call.path}?{query}", []
         return call.method, call.path, wire.encode(message)
 
-    def accept(self, response: Response) -> Reply | None:
+    def accept(self, response: Response) -> Any:
         """The reply, or None to ask again at once. Raises the server's error, or ConnectionError to retry."""
         if response.media_type != wire.MEDIA_TYPE:
+            if response.media_type.startswith(wire.MEDIA_FAMILY):
+                raise errors.InvalidRequest(wire.mismatch(response.media_type, "server", "client"))
             # Nothing of the body is quoted: an error page may repeat the request's headers, token and all.
             problem = f"HTTP {response.status} {_STATUS_PHRASES.get(response.status, '')}".strip()
             if response.status in _GATEWAY_FAILURES:
                 raise ConnectionError(problem)
             raise errors.Unavailable(f"{self._url} did not answer like a replaybank server: {problem}")
-        reply: Reply = wire.decode(response.body)
+        reply = wire.decode(response.body)
         if response.status < 400:
             return reply
         error = errors.BY_NAME.get(reply["error"], errors.ReplayError)(reply["message"], response.status)
@@ -107,7 +84,7 @@ class Attempts:
             return 0.0
         left = self._failing_since + self._retry_seconds - now
         if left <= 0 or self._wait_is_over() or "CERTIFICATE_VERIFY_FAILED" in str(failure):
-            hint = "; is `replaybank serve` running there?" * isinstance(failure, ConnectionRefusedError)
+            hint = "; is `replaybank serve` running there?" if isinstance(failure, ConnectionRefusedError) else ""
             raise errors.Unavailable(f"cannot reach {self._url}: {failure}{hint}") from failure
         if self._failures == 9 and WAIT_SLICE < left < math.inf:
             logger.warning("cannot reach %s (%s); trying for another %.0f s", self._url, failure, left)

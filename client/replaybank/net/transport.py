@@ -4,12 +4,15 @@ import math
 import time
 import weakref
 from collections import deque
+from contextlib import suppress
+from typing import Any
 
+from ..calls.call import Call
 from ..process.forks import restart_in_children
 from ..protocol.errors import ReplayError
 from .address import Address
 from .connection import Connection
-from .retry import Attempts, Call, Reply
+from .retry import Attempts
 
 _CONNECT_SECONDS = 10.0
 _LONGEST_BLOCK = 3600.0
@@ -74,16 +77,42 @@ class Exchange:
         return self._connection is None and not self._transport.idle and time.monotonic() >= self._retry_at
 
     def start(self) -> None:
-        """Sends the request, so that the server can work while the caller does."""
-        self._step(0.0, connect=True, receive=False)
+        """Sends the request, so that the server can work while the caller does. `poll` meets any error again."""
+        try:
+            if connection := self._begin(connect=True):
+                connection.send(0.0)
+        except BaseException as error:
+            with suppress(ReplayError):
+                self._fail(error, 0.0)
 
-    def poll(self, timeout: float = 0.0, *, connect: bool = False) -> Reply | None:
-        """The reply if it is there or comes within `timeout`. Opens a connection, which blocks, only if told to."""
-        if timeout and self._connection is None:
+    def poll(self, timeout: float = 0.0, *, connect: bool = False) -> Any:
+        """The reply if it comes within `timeout`, or None. Opens a connection, which blocks, only if told to."""
+        if timeout and self._connection is None and self._retry_at:
             time.sleep(min(max(self._retry_at - time.monotonic(), 0.0), timeout))
-        return self._step(timeout, connect=connect, receive=True)
+        silent_for = 0.0
+        try:
+            connection = self._connection or self._begin(connect)
+            if connection is None:
+                return None
+            moved, timeout = connection.bytes_moved, min(timeout, self._attempts.silence, _LONGEST_BLOCK)
+            response = connection.advance(timeout)
+            if response is None:
+                if connection.bytes_moved != moved:
+                    self._heard_at = time.monotonic() - timeout
+                if (quiet := time.monotonic() - self._heard_at) < self._attempts.silence:
+                    return None
+                silent_for = quiet
+                raise ConnectionError(f"no answer for {quiet:.0f} s")
+            self._connection = None
+            if connection.incoming.keep_alive:
+                self._transport.idle.append(connection)
+            else:
+                connection.close()
+            return self._attempts.accept(response)
+        except BaseException as error:
+            return self._fail(error, silent_for)
 
-    def finish(self) -> Reply:
+    def finish(self) -> Any:
         try:
             while (reply := self.poll(math.inf, connect=True)) is None:
                 pass
@@ -98,38 +127,14 @@ class Exchange:
         if connection is not None:
             connection.close()
 
-    def _step(self, timeout: float, *, connect: bool, receive: bool) -> Reply | None:
-        silent_for = 0.0
-        try:
-            connection = self._connection or self._begin(connect)
-            if connection is None:
-                return None
-            if not receive:
-                connection.send(0.0)
-                return None
-            moved, timeout = connection.bytes_moved, min(timeout, self._attempts.silence, _LONGEST_BLOCK)
-            response = connection.advance(timeout)
-            if response is None:
-                if connection.bytes_moved != moved:
-                    self._heard_at = time.monotonic() - timeout
-                if (quiet := time.monotonic() - self._heard_at) < self._attempts.silence:
-                    return None
-                silent_for = quiet
-                raise ConnectionError(f"no answer for {quiet:.0f} s")
-            self._connection = None
-            if connection.reusable:
-                self._transport.idle.append(connection)
-            else:
-                connection.close()
-            return self._attempts.accept(response)
-        except BaseException as error:
-            self.abandon()
-            self._retry_at = time.monotonic() + _PAUSE_AFTER_ERROR
-            if isinstance(error, ReplayError) or not isinstance(error, OSError):
-                raise
-            self._transport.close()  # The idle connections most likely broke with this one.
-            self._retry_at = time.monotonic() + self._attempts.delay_after(error, silent_for)
-            return None
+    def _fail(self, error: BaseException, silent_for: float) -> None:
+        """Raises, unless the connection broke and there is time to try again."""
+        self.abandon()
+        self._retry_at = time.monotonic() + _PAUSE_AFTER_ERROR
+        if isinstance(error, ReplayError) or not isinstance(error, OSError):
+            raise error
+        self._transport.close()  # The idle connections most likely broke with this one.
+        self._retry_at = time.monotonic() + self._attempts.delay_after(error, silent_for)
 
     def _begin(self, connect: bool) -> Connection | None:
         self._heard_at = time.monotonic()

@@ -146,9 +146,8 @@ def checked_mask(value: Any, what: str, count: int) -> Array:
     return mask if mask.ndim else np.full(count, mask)
 
 
-def require_prioritized(name: str, kind: str) -> None:
-    if kind != "prioritized":
-        raise InvalidRequest(f"buffer '{name}' is {kind}: for priorities create it as kind='prioritized'")
+def no_priorities(name: str, kind: str) -> InvalidRequest:
+    return InvalidRequest(f"buffer '{name}' is {kind}: for priorities create it as kind='prioritized'")
 
 
 def checked_priorities(value: Any, count: int) -> Array:

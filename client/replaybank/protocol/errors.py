@@ -49,6 +49,12 @@ class OutOfSpace(ReplayError):
     status = 413
 
 
+class ServerFault(ReplayError):
+    """A bug in the server, whose log has the traceback. The request may have been carried out in part."""
+
+    status = 500
+
+
 class Unavailable(ReplayError):
     """The server cannot be reached, or is stopping."""
 

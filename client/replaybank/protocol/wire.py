@@ -18,7 +18,10 @@ from .arrays import DTYPES, Array
 from .errors import InvalidRequest
 from .limits import MAX_MESSAGE_VALUES
 
-MEDIA_TYPE = "application/x-replaybank"
+# Raise the version with any change that the other side would misread.
+VERSION = 2
+MEDIA_FAMILY = "application/x-replaybank"
+MEDIA_TYPE = f"{MEDIA_FAMILY}; version={VERSION}"
 
 Bytes = bytes | bytearray | memoryview
 
@@ -84,6 +87,15 @@ def decode(body: Bytes) -> Any:
         return np.ndarray(shape, dtype, body, start + offset)
 
     return unpack(body[_SIZE.size : end], view)
+
+
+def mismatch(media_type: str, theirs: str, ours: str) -> str:
+    """Why a packed body of another version is refused. The first release named no version."""
+    version = media_type.partition("version=")[2][:9] or "1"
+    return (
+        f"the {theirs} packs its messages in version {version}, and this {ours} in version {VERSION}: "
+        "install the same release of replaybank on both"
+    )
 
 
 def require_decodable(parts: list[Bytes]) -> None:

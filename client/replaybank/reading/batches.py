@@ -1,29 +1,29 @@
 """The learner's loop: requests are sent ahead, and priority updates ride on them."""
 
 import logging
-import queue
 import sys
 import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable
 from typing import Any, Self
 
 import numpy as np
 
 from ..batch import Batch
-from ..calls.rows import BufferCalls, PriorityUpdate, Sender
-from ..calls.sampling import Sampler
-from ..calls.steps import ask_one
-from ..net.driver import GOODBYE_SECONDS, Driver, Running
-from ..net.retry import Call, Reply
+from ..calls.call import Call, ask
+from ..calls.generations import changes_of
+from ..calls.rows import BufferCalls
+from ..calls.senders import Sender
+from ..net.driver import GOODBYE_SECONDS, Driver, Pending
 from ..process.forks import restart_in_children
 from ..process.interruptions import in_signal_or_exit_handler, is_held_by_this_thread
 from ..protocol.arrays import Array
 from ..protocol.errors import InvalidRequest, ReplayError, Timeout
+from ..protocol.messages import PriorityUpdate, Rows
 from .deliveries import acknowledgement, give_back, numbered
 from .origin import Origin
+from .prefetch import Receivers
 
 logger = logging.getLogger("replaybank")
 
@@ -42,9 +42,9 @@ class Batches:
     Otherwise it goes back.
     """
 
-    def __init__(self, driver: Driver, calls: BufferCalls, sampler: Sampler, call: Call, prefetch: int) -> None:
+    def __init__(self, driver: Driver, calls: BufferCalls, call: Call, prefetch: int) -> None:
         # Batches refer to the pipeline, not to us, so leaving a `for` loop drops us even while its batch lives on.
-        self._pipeline = _Pipeline(driver, calls, sampler, call, prefetch)
+        self._pipeline = _Pipeline(driver, calls, call, prefetch)
         weakref.finalize(self, self._pipeline.abort)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -93,87 +93,35 @@ class _QueueLoop(Batches):
         self._pipeline.abort()
 
 
-class _Ahead:
-    """One batch that was asked for. A large one is received and decoded by a thread, during the learner's step."""
-
-    def __init__(self, running: Running[Reply], update: PriorityUpdate | None, make: Callable[[Reply], Batch]) -> None:
-        self.update = update
-        self._running = running
-        self._make = make
-        self._outcome: queue.SimpleQueue[Batch | Exception] | None = None
-        self._abandoned = False
-
-    def hand_to(self, jobs: "queue.SimpleQueue[_Ahead | None]") -> None:
-        self._outcome = queue.SimpleQueue()
-        jobs.put(self)
-
-    def batch(self) -> Batch | None:
-        """None if it has not come within a moment."""
-        if self._outcome is None:
-            return self._poll()
-        try:
-            outcome = self._outcome.get(timeout=_POLL_SECONDS)
-        except queue.Empty:
-            return None
-        if isinstance(outcome, Exception):
-            raise outcome
-        return outcome
-
-    def abandon(self) -> None:
-        self._abandoned = True
-        if self._outcome is None:
-            self._running.abandon()
-
-    def receive(self) -> None:
-        assert self._outcome is not None
-        try:
-            while not self._abandoned:
-                if (batch := self._poll()) is not None:
-                    return self._outcome.put(batch)
-        except Exception as error:
-            self._outcome.put(error)
-        self._running.abandon()
-
-    def _poll(self) -> Batch | None:
-        if not self._running.done:
-            self._running.advance(_POLL_SECONDS)
-        return self._make(self._running.finish()) if self._running.done else None
-
-
-def _receive(jobs: "queue.SimpleQueue[_Ahead | None]") -> None:
-    while job := jobs.get():
-        job.receive()
-        del job  # Or it would keep its batch until the next one is asked for.
-    jobs.put(None)
-
-
 class _Pipeline:
-    def __init__(self, driver: Driver, calls: BufferCalls, sampler: Sampler, call: Call, prefetch: int) -> None:
+    def __init__(self, driver: Driver, calls: BufferCalls, call: Call, prefetch: int) -> None:
         self.call = call
         self._driver = driver
         self._calls = calls
-        self._sampler = sampler
+        self._changes = changes_of(calls.name)
         self._origin = Origin(driver.transports, calls)
-        self.is_queue = calls.kind == "queue"
+        self.is_queue = calls.is_queue
         self._prefetch = prefetch
         self._closed = False
         self._start_afresh()
         restart_in_children(self)
 
     def arguments(self) -> tuple[Any, ...]:
-        return self._driver, self._calls, self._sampler, self.call, self._prefetch
+        return self._driver, self._calls, self.call, self._prefetch
 
     def _start_afresh(self) -> None:
-        self._in_flight: deque[_Ahead] = deque()
+        self._in_flight: deque[tuple[Pending, PriorityUpdate | None]] = deque()
+        self._generation: int | None = None  # Of the last batch.
+        self._changes_seen = 0
         self._updates: deque[PriorityUpdate] = deque()
         self._unanswered: deque[PriorityUpdate] = deque()  # Numbered, so that sending them again does no harm.
-        self._sender = Sender()
-        self._reader = Sender()  # Its sequence counts the batches that the learner got.
+        self._updater = Sender()
+        self._learner = Sender()  # Its sequence counts the batches that the learner got.
         self._is_in_hand = False  # Whether the learner may still be working on the last of those.
         self._handled_error: BaseException | None = None  # The one that was being handled when it got that one.
         self._left_at, self._has_long_step = 0.0, True
         self._lock = threading.RLock()
-        self._jobs: queue.SimpleQueue[_Ahead | None] | None = None
+        self._receivers: Receivers | None = None
 
     def next(self) -> Batch:
         batch = None
@@ -185,7 +133,7 @@ class _Pipeline:
         except BaseException:
             if batch is not None:  # A Ctrl-C at the last moment.
                 self._recall()
-                self._give_back(self._reader.sequence - 1)
+                self._give_back(self._learner.sequence - 1)
             raise
         self.abort()  # For a signal handler that could only ask for it.
         raise StopIteration
@@ -196,15 +144,13 @@ class _Pipeline:
         asked_earlier = bool(self._in_flight)
         self._has_long_step = time.monotonic() - self._left_at >= _THREAD_STEP_SECONDS
         while not self._closed:
-            received = self._reader.sequence
+            received = self._learner.sequence
             try:
                 if (batch := self._advance()) is not None:
                     self._handled_error, self._is_in_hand = sys.exception(), True
                     return batch
             except BaseException as error:
-                if isinstance(error, InvalidRequest) and self._in_flight:
-                    self._in_flight[0].update = None  # It may be what was refused.
-                self._recall()
+                self._recall(but_for_first_update=isinstance(error, InvalidRequest))  # It may be what was refused.
                 self._give_back(received)
                 # The timeout of a request that was sent ahead ran during the learner's own step.
                 if not (asked_earlier and isinstance(error, Timeout)):
@@ -213,23 +159,39 @@ class _Pipeline:
         return None
 
     def _advance(self) -> Batch | None:
+        """The next batch, if it comes within a moment."""
+        if self._changes_seen != (changes := self._changes.count):
+            self._drop_prefetched()
+            self._changes_seen = changes
         self._request(max(self._prefetch, 1))
-        batch = self._in_flight[0].batch()
-        if batch is not None:
-            self._in_flight.popleft()
-            self._reader.sequence += 1
-            self.is_queue = batch.probabilities is None  # The buffer may have been replaced since we last looked.
-            if self._jobs is None and self._prefetch and batch.nbytes >= _THREAD_BYTES:
-                self._start_receivers()
-            self._request(self._prefetch)
-            self._left_at = time.monotonic()
+        rows = self._in_flight[0][0].wait(_POLL_SECONDS)
+        if rows is None:
+            return None
+        batch = Batch(rows, self._update, self._origin)
+        self._in_flight.popleft()
+        self._learner.sequence += 1
+        if self._generation != rows.reply["generation"]:
+            self._begin_generation(rows.reply, batch)
+        self._request(self._prefetch)
+        self._left_at = time.monotonic()
         return batch
+
+    def _begin_generation(self, reply: Rows, batch: Batch) -> None:
+        """The other requests went over other connections, so they may have been answered from the old rows."""
+        if self._generation is not None:
+            self._drop_prefetched()
+        self._generation, self.is_queue = reply["generation"], reply.get("leased", False)
+        if self._receivers is None and self._prefetch and batch.nbytes >= _THREAD_BYTES:
+            self._receivers = Receivers(min(self._prefetch, _RECEIVERS))
+
+    def _drop_prefetched(self) -> None:
+        if self._recall():
+            self._give_back(self._learner.sequence)
 
     def change(self, **options: Any) -> None:
         with self._lock:
-            if self._recall():
-                self._give_back(self._reader.sequence)
-            self.call = Call("POST", self.call.path, self.call.message | options, self.call.wait)
+            self._drop_prefetched()
+            self.call = self.call._replace(message={**self.call.message, **options})
 
     def close(self) -> None:
         """If it raises, it may be called again."""
@@ -251,21 +213,21 @@ class _Pipeline:
         if is_held_by_this_thread(self._lock):
             return  # This is a signal handler, and the call that it has interrupted does the rest.
         with self._lock:
-            self._close_reader(is_clean=is_clean)
-            if self._jobs:
-                self._jobs.put(None)
+            self._close_learner(is_clean=is_clean)
+            if self._receivers:
+                self._receivers.stop()
             while update := self._take_updates():
                 self._unanswered.appendleft(update)
                 self._driver.run(self._calls.send_priorities(update), retry_seconds)
                 self._unanswered.popleft()
 
-    def _close_reader(self, *, is_clean: bool) -> None:
-        had_requests, received = self._recall(), self._reader.sequence
+    def _close_learner(self, *, is_clean: bool) -> None:
+        had_requests, received = self._recall(), self._learner.sequence
         has_lease = self.is_queue and received > 0
         if has_lease and is_clean:
             self._is_in_hand = False
-            self._driver.run(ask_one(0, acknowledgement(self._calls, self._reader, received)))
-            self._reader.renew()
+            self._driver.run(ask(acknowledgement(self._calls, self._learner, received)))
+            self._learner.renew()
         elif has_lease and self._is_in_hand:
             logger.warning(
                 "an unfinished batch goes back to queue '%s'; a finished one is acknowledged by asking for the next, "
@@ -278,10 +240,7 @@ class _Pipeline:
 
     def _give_back(self, kept: int) -> None:
         self._is_in_hand = False
-        give_back(self._driver.transports[0], self._calls, self._reader, kept)
-
-    def _batch(self, reply: Reply) -> Batch:
-        return Batch(reply, self._update, self._origin)
+        give_back(self._driver.transports[0], self._calls, self._learner, kept)
 
     def _update(self, ids: Array, priorities: Any) -> None:
         self._updates.append(self._calls.priority_update(ids, priorities))
@@ -290,25 +249,22 @@ class _Pipeline:
 
     def _request(self, count: int) -> None:
         while len(self._in_flight) < count:
-            update, call = self._take_updates(), numbered(self.call, self._reader, len(self._in_flight))
-            ahead = _Ahead(Running(self._driver, self._sampler.sample(call, update)), update, self._batch)
-            self._in_flight.append(ahead)
-            if self._jobs and self._has_long_step:
-                ahead.hand_to(self._jobs)
+            update = self._take_updates()
+            pending = self._driver.ask_ahead(
+                self._calls, numbered(self.call, self._learner, len(self._in_flight), update)
+            )
+            if self._receivers and self._has_long_step:
+                pending = self._receivers.take(pending)
+            self._in_flight.append((pending, update))
 
-    def _start_receivers(self) -> None:
-        self._jobs = queue.SimpleQueue()
-        for _ in range(min(self._prefetch, _RECEIVERS)):
-            threading.Thread(target=_receive, args=(self._jobs,), name="replaybank-prefetch", daemon=True).start()
-
-    def _recall(self) -> bool:
+    def _recall(self, *, but_for_first_update: bool = False) -> bool:
         """Abandons the requests in flight, if any, and takes back their updates, which the server may not have seen."""
         had_requests = bool(self._in_flight)
         while self._in_flight:
-            ahead = self._in_flight.pop()
-            ahead.abandon()
-            if ahead.update:
-                self._unanswered.appendleft(ahead.update)
+            pending, update = self._in_flight.pop()
+            pending.abandon()
+            if update and (self._in_flight or not but_for_first_update):
+                self._unanswered.appendleft(update)
         return had_requests
 
     def _take_updates(self) -> PriorityUpdate | None:
@@ -316,7 +272,8 @@ class _Pipeline:
             return self._unanswered.popleft() if self._unanswered else None
         update, *more = [self._updates.popleft() for _ in range(len(self._updates))]
         if more:
-            update = {part: np.concatenate([update[part], *(later[part] for later in more)]) for part in update}
-        self._sender.sequence += 1
-        update["order"] = self._sender.id, self._sender.sequence
+            update["ids"] = np.concatenate([update["ids"], *(later["ids"] for later in more)])
+            update["priorities"] = np.concatenate([update["priorities"], *(later["priorities"] for later in more)])
+        self._updater.sequence += 1
+        update["order"] = self._updater.id, self._updater.sequence
         return update

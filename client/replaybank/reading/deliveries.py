@@ -7,40 +7,48 @@ import logging
 import threading
 from contextlib import suppress
 
-from ..calls.rows import BufferCalls, Sender, Senders
-from ..calls.sampling import Sampler
-from ..calls.steps import Steps, ask_one
+from ..calls.call import Call, Steps
+from ..calls.rows import BufferCalls
+from ..calls.senders import Sender, Senders
 from ..net.driver import GOODBYE_SECONDS
-from ..net.retry import Call, Reply
 from ..net.transport import Exchange, Transport
 from ..protocol.errors import ReplayError, Unavailable
 from ..protocol.limits import LEASE_SECONDS
+from ..protocol.messages import Acknowledge, PriorityUpdate
+from ..protocol.rows.replies import Decoded
 
 logger = logging.getLogger("replaybank")
 
-_readers = Senders()
+_learners = Senders()
 
 
-def numbered(call: Call, reader: Sender, ahead: int = 0) -> Call:
-    """`reader.sequence` counts the batches that have arrived, and `ahead` those that were asked for since."""
-    turn = {"reader": reader.id, "sequence": reader.sequence + ahead + 1, "ahead": ahead}
-    return Call("POST", call.path, call.message | turn, call.wait)
+def numbered(call: Call, learner: Sender, in_flight: int = 0, update: PriorityUpdate | None = None) -> Call:
+    """`learner.sequence` counts the batches that have arrived, and `in_flight` those that were asked for since."""
+    turn = {
+        "reader": learner.id,
+        "sequence": learner.sequence + in_flight + 1,
+        "in_flight": in_flight,
+        "update": update,
+    }
+    return Call("POST", call.path, {**call.message, **turn}, call.wait)
 
 
-def acknowledgement(calls: BufferCalls, reader: Sender, sequence: int) -> Call:
-    return Call("POST", f"{calls.path}/acknowledge", {"reader": reader.id, "sequence": sequence})
+def acknowledgement(calls: BufferCalls, learner: Sender, sequence: int, *, revocable: bool = False) -> Call:
+    return Call(
+        "POST", f"{calls.path}/acknowledge", Acknowledge(reader=learner.id, sequence=sequence, revocable=revocable)
+    )
 
 
-def give_back(transport: Transport, calls: BufferCalls, reader: Sender, kept: int) -> None:
-    """Gives up the batches after number `kept`, and renews the reader. Takes a moment at most, and raises no error."""
+def give_back(transport: Transport, calls: BufferCalls, learner: Sender, kept: int) -> None:
+    """Gives up the batches after number `kept`, and renews the learner. Takes a moment at most, and never raises."""
     if calls.shards > 1:  # They have neither queues nor a ratio.
         return
-    call, is_settled = acknowledgement(calls, reader, kept), False
+    call, is_settled = acknowledgement(calls, learner, kept), False
     try:
-        reader.renew()
+        learner.renew()
         is_settled = _tell(transport, call, retry_seconds=0.0)
     finally:
-        if not is_settled and calls.kind == "queue":
+        if not is_settled and calls.is_queue:
             _tell_in_the_background(transport, call)
 
 
@@ -50,34 +58,34 @@ class SingleSample:
     def __init__(self, transport: Transport, calls: BufferCalls) -> None:
         self._transport = transport
         self._calls = calls
-        self._reader = _readers.take()
-        self._kept = self._reader.sequence
+        self._learner = _learners.take()
+        self._kept = self._learner.sequence
 
-    def steps(self, sampler: Sampler, call: Call) -> Steps[Reply]:
-        reader = self._reader
-        reply = yield from sampler.sample(numbered(call, reader))
-        reader.sequence += 1
-        if self._calls.shards == 1 and "probabilities" not in reply:  # A queue, whatever it was when we last looked.
+    def steps(self, call: Call) -> Steps[Decoded]:
+        learner = self._learner
+        rows = yield from self._calls.sample(numbered(call, learner))
+        learner.sequence += 1
+        if rows.reply.get("leased"):  # A queue, whatever it was when we last looked.
             yield from self._acknowledge()
-        return reply
+        return rows
 
     def finish(self) -> None:
-        _readers.idle.append(self._reader)
+        _learners.idle.append(self._learner)
 
     def may_have_drawn(self, error: BaseException) -> bool:
         return isinstance(error, Unavailable) or not isinstance(error, ReplayError)
 
     def give_back(self) -> None:
-        give_back(self._transport, self._calls, self._reader, self._kept)
+        give_back(self._transport, self._calls, self._learner, self._kept)
 
     def _acknowledge(self) -> Steps[None]:
         """Revocably, because the wait for the answer can be interrupted after the server has acted."""
-        call = acknowledgement(self._calls, self._reader, self._reader.sequence)
+        call = acknowledgement(self._calls, self._learner, self._learner.sequence)
         try:
-            yield from ask_one(0, Call("POST", call.path, call.message | {"revocable": True}))
+            yield acknowledgement(self._calls, self._learner, self._learner.sequence, revocable=True)
         except ReplayError as error:
             logger.warning("a batch from queue '%s' is not acknowledged yet: %s", self._calls.name, error)
-            self._reader.renew()
+            self._learner.renew()
             _tell_in_the_background(self._transport, call)
 
 

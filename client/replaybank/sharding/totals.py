@@ -1,4 +1,4 @@
-"""One buffer's settings, ids and info over several servers."""
+"""One buffer's settings and info over several servers."""
 
 import numbers
 from collections.abc import Iterable
@@ -6,18 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from ..net.retry import Reply
-from ..protocol.arrays import Array
 from ..protocol.errors import Conflict, InvalidRequest
-from ..protocol.limits import SHARD_ID_BITS, parse_size
+from ..protocol.limits import parse_size
+from ..protocol.messages import Info
 
 _SUMMED = ("capacity", "size", "drawable", "blocks", "max_bytes")
 
 
 def split_settings(message: dict[str, Any], shards: int) -> list[dict[str, Any]]:
     """Capacity and max_bytes are shared out. Every shard keeps the whole min_size, which the client applies."""
-    if shards == 1:
-        return [message]
     totals = {key: message[key] for key in ("capacity", "max_bytes") if message.get(key) is not None}
     totals = {key: parse_size(total) if isinstance(total, str) else total for key, total in totals.items()}
     if not all(isinstance(total, numbers.Real) for total in totals.values()) or totals.get("capacity", 0) < shards:
@@ -32,19 +29,9 @@ def split_settings(message: dict[str, Any], shards: int) -> list[dict[str, Any]]
     ]
 
 
-def route(ids: Array, shards: int) -> dict[int, Array | slice]:
-    """Which of `ids` each shard holds. An id's upper bits name its shard."""
-    if shards == 1 or not len(ids):
-        return {0: slice(None)}
-    owners = (ids >> SHARD_ID_BITS) % shards
-    return {shard: chosen for shard in range(shards) if len(chosen := np.flatnonzero(owners == shard))}
-
-
-def merge_infos(infos: dict[int, Reply], shards: int, *, checked: bool = True) -> Reply:
+def merge_infos(infos: dict[int, Info], shards: int, *, checked: bool = True) -> Info:
     """Totals over the shards that answered. `shards` holds each one's own info, and None for those that did not."""
     parts = list(infos.values())
-    if shards == 1:
-        return parts[0]
     for shard, info in infos.items():
         if checked and info["shard"] != [shard, shards]:
             made = "number {} of {}".format(*info["shard"]) if info["shard"] else "a buffer of its own"
@@ -56,7 +43,8 @@ def merge_infos(infos: dict[int, Reply], shards: int, *, checked: bool = True) -
     for key in ("bytes", "counters", "rates"):
         merged[key] = {name: _total(info[key][name] for info in parts) for name in merged[key]}
     merged |= {
-        "schema": next((info["schema"] for info in parts if info["schema"]), None),
+        **{key: next((info[key] for info in parts if info["schema"]), None) for key in ("schema", "frames")},
+        "generation": sum(info["generation"] for info in parts),
         "max_priority": max(info["max_priority"] or 0 for info in parts) or None,
         "max_body": min(info["max_body"] for info in parts),
         "waiting": [line for info in parts for line in info["waiting"]],
@@ -74,7 +62,7 @@ def _total(values: Iterable[Any]) -> Any:
     return sum(present) if present else None
 
 
-def _merge_episodes(parts: list[Reply]) -> Reply:
+def _merge_episodes(parts: list[Info]) -> Info:
     names = dict.fromkeys(name for part in parts for name in part["fields"])
     return {
         **{key: sum(part[key] for part in parts) for key in ("count", "recent", "steps")},
@@ -83,7 +71,7 @@ def _merge_episodes(parts: list[Reply]) -> Reply:
     }
 
 
-def _pool(summaries: list[tuple[int, Reply | None]]) -> Reply | None:
+def _pool(summaries: list[tuple[int, Info | None]]) -> Info | None:
     """One summary from several, each with its count."""
     present = [(count, summary) for count, summary in summaries if summary]
     if not present:

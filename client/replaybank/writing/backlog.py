@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..net.retry import Reply
 from ..protocol.arrays import Array
 from ..protocol.errors import InvalidRequest
 from ..protocol.limits import format_size
+from ..protocol.messages import Info
 from ..protocol.rows.chunk import Chunk
 from ..protocol.rows.packer import Packer
 
@@ -27,7 +27,7 @@ class PendingAppend(NamedTuple):
     weight: int  # Its share of the backlog.
 
 
-def _rows_per_chunk(settings: Reply, rows_at_once: int) -> float:
+def _rows_per_chunk(settings: Info, rows_at_once: int) -> float:
     """A long backlog would hide a ratio or a full queue from the actor, who would go on with an old policy."""
     if settings["kind"] == "queue":
         capacity = settings["capacity"]
@@ -42,7 +42,7 @@ def _rows_per_chunk(settings: Reply, rows_at_once: int) -> float:
 class Backlog:
     """For one thread at a time. A Ctrl-C or a signal handler finds it whole at any point."""
 
-    def __init__(self, settings: Reply, rows_at_once: int) -> None:
+    def __init__(self, settings: Info, rows_at_once: int, rows_so_far: int) -> None:
         self._max_body = settings["max_body"]
         self._chunk_bytes = min(_CHUNK_BYTES, self._max_body // 4)
         self._chunk_rows = _rows_per_chunk(settings, rows_at_once)
@@ -55,7 +55,7 @@ class Backlog:
         self.ended: Array | None = None
         self.sealed: deque[PendingAppend] = deque()
         self.sealed_bytes = 0
-        self._sealed_rows = 0
+        self.rows_so_far = self._rows_before = rows_so_far  # Sealed under the writer's number.
 
     @property
     def has_unsealed(self) -> bool:
@@ -82,7 +82,7 @@ class Backlog:
 
     def end_streams(self, keys: Array) -> None:
         """These stop after the rows so far. The next rows say so themselves, if any come before this is sealed."""
-        if self.open or self._sealed_rows:
+        if self.open or self.rows_so_far > self._rows_before:
             if not self.has_unsealed:
                 self.opened_at = time.monotonic()
             self.ended = keys
@@ -98,7 +98,7 @@ class Backlog:
             # No call comes between these lines, so neither can a Ctrl-C or a signal handler.
             self.open, self._open_bytes, self.ended = [], 0, None
             self.sealed_bytes += pending.weight
-            self._sealed_rows = pending.rows_so_far
+            self.rows_so_far = pending.rows_so_far
             self.sealed.append(pending)
             self._packer.clear()
 
@@ -127,4 +127,4 @@ class Backlog:
         chunk = self._packer.chunk(self._open_rows())
         # Where the server paces its writers, two appends fill the backlog.
         weight = max(chunk.nbytes, math.ceil(BACKLOG_BYTES * len(chunk) / (2 * self._chunk_rows)), 1)
-        return PendingAppend(chunk, self._sealed_rows + len(chunk), self.ended, weight)
+        return PendingAppend(chunk, self.rows_so_far + len(chunk), self.ended, weight)

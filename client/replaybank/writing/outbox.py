@@ -7,14 +7,16 @@ import threading
 import time
 import weakref
 from contextlib import suppress
+from typing import Any
 
-from ..calls.rows import BufferCalls, Sender
-from ..net.retry import Reply
+from ..calls.rows import BufferCalls
+from ..calls.senders import Senders
 from ..net.transport import Exchange, Transport
 from ..process.forks import restart_in_children
 from ..process.interruptions import is_held_by_this_thread
 from ..protocol.arrays import Array
 from ..protocol.errors import InvalidRequest, ReplayError, Timeout, Unavailable
+from ..protocol.messages import Append
 from ..protocol.rows.chunk import Chunk
 from .backlog import BACKLOG_BYTES, Backlog, PendingAppend
 
@@ -25,6 +27,8 @@ _POLL_SECONDS = 0.001
 _IDLE_SECONDS = 1.0
 _EXIT_SECONDS = 5.0
 _FRESH_STREAM_BIT = 32
+
+_writers = Senders()  # Their sequence numbers count rows.
 
 
 class Outbox:
@@ -38,8 +42,9 @@ class Outbox:
     def __init__(self, transport: Transport, calls: BufferCalls, rows_at_once: int) -> None:
         self._transport = transport
         self._calls = calls
-        self._id = Sender().id
-        self.backlog = Backlog(calls.summary, rows_at_once)
+        self._sender = _writers.take()
+        self._is_retired = False
+        self.backlog = Backlog(calls.summary, rows_at_once, self._sender.sequence)
         # Both locks are re-entrant, so that a signal handler can tell that it has interrupted their holder.
         self.filling = threading.RLock()  # Guards the backlog.
         self._sending = threading.RLock()  # Guards the exchange, and is taken first.
@@ -96,6 +101,15 @@ class Outbox:
             except ReplayError as error:
                 if not isinstance(error, Timeout) or acknowledged_at == self._acknowledged_at:
                     return logger.warning("%s", error)
+
+    def retire(self) -> None:
+        """Once no more rows will come. The next writer takes our number, so that the server has fewer to remember."""
+        if self._is_interrupting():
+            return
+        with self.filling:
+            if not (self._is_retired or self.backlog.sealed or self.backlog.has_unsealed):
+                self._is_retired, self._sender.sequence = True, self.backlog.rows_so_far
+                _writers.idle.append(self._sender)
 
     def _is_interrupting(self) -> bool:
         return is_held_by_this_thread(self.filling) or is_held_by_this_thread(self._sending)
@@ -177,7 +191,7 @@ class Outbox:
     def _advance(self, timeout: float, *, connect: bool) -> None:
         while exchange := self._exchange or self._begin():
             self.due, pending = time.monotonic() + _POLL_SECONDS, self.backlog.sealed[0]
-            reply: Reply | None = {}
+            reply: Any = {}
             try:
                 if not self._is_stored(pending):
                     reply = exchange.poll(timeout, connect=connect)
@@ -224,13 +238,12 @@ class Outbox:
         if self._stream_offset:
             chunk = Chunk(chunk.schema, chunk.rows.copy(), chunk.blocks)
             chunk.streams[:] ^= self._stream_offset
-        call = self._calls.append_call(chunk, self._id, rows_so_far, None)
-        call.message["counts_rows"] = True
+        message = Append(writer=self._sender.id, sequence=rows_so_far, counts_rows=True)
         if ended is not None:
-            call.message["ended"] = ended ^ self._stream_offset
-        if not len(chunk):
-            call.wait = None
-        return Exchange(self._transport, call, None if len(chunk) else 0.0)
+            message["ended"] = ended ^ self._stream_offset
+        if len(chunk):
+            return Exchange(self._transport, self._calls.append_call(chunk, message, math.inf))
+        return Exchange(self._transport, self._calls.append_call(chunk, message, None), 0.0)
 
     def _keep_serving(self) -> None:
         if _exit.has_begun:

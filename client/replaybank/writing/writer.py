@@ -8,9 +8,8 @@ from typing import Any, Self
 
 import numpy as np
 
+from ..calls.call import checked_count, checked_timeout
 from ..calls.rows import BufferCalls, spread_priorities
-from ..calls.steps import checked_count
-from ..net.retry import checked_timeout
 from ..net.transport import Transport
 from ..process.forks import restart_in_children
 from ..protocol.arrays import Array, as_array, checked_mask, checked_priorities
@@ -53,6 +52,7 @@ class Writer:
         if not self._closed and not sys.is_finalizing():
             self._end_streams(everything=True)
             self._outbox.flush_while_it_moves()
+            self._outbox.retire()
 
     def _start_afresh(self) -> None:
         self._outbox = Outbox(self._transport, self._calls, self._num_envs)
@@ -118,6 +118,7 @@ class Writer:
             self._closed = True
             self._end_streams(everything=True)
         self.flush(timeout)
+        self._outbox.retire()
 
     def __enter__(self) -> Self:
         return self

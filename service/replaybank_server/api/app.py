@@ -9,18 +9,17 @@ from starlette.types import Receive, Scope, Send
 
 from replaybank import __version__
 from replaybank.protocol.errors import InvalidRequest, NotFound, ReplayError
-from replaybank.protocol.limits import NAME_PATTERN
 
 from ..service.catalog import Catalog
-from .formats.codecs import JSON, MSGPACK
+from . import routes  # noqa: F401  Importing them registers them.
 from .http.access import Guard
 from .http.handler import RequestHandler, refusal
-from .monitoring.dashboard import DASHBOARD_ROUTES, add_dashboard_files
+from .http.route import BUFFER, ROUTES, Route
+from .monitoring.dashboard import add_dashboard_files
 from .monitoring.metrics import add_metrics
-from .routes import BUFFER, ROUTES, Route
+from .openapi import describe_route
 
 _BUFFERS = BUFFER.removesuffix("{name}")
-_ERROR = {"type": "object", "properties": {"error": {"type": "string"}, "message": {"type": "string"}}}
 
 
 class App:
@@ -75,10 +74,9 @@ def _fastapi(handler: RequestHandler) -> FastAPI:
             methods=[route.method],
             name=route.handler.__name__,
             description=inspect.getdoc(route.handler),
-            openapi_extra=_describe(route),
+            openapi_extra=describe_route(route),
+            include_in_schema=bool(route.handler.__doc__),
         )
-    for route in DASHBOARD_ROUTES:
-        api.add_api_route(route.path, _endpoint(route, handler), methods=[route.method], include_in_schema=False)
     add_dashboard_files(api)
     return api
 
@@ -89,42 +87,3 @@ def _endpoint(route: Route, handler: RequestHandler) -> Any:
         return await handler.answer(route, name, request.scope, dict(request.scope["headers"]), request.receive)
 
     return endpoint
-
-
-def _describe(route: Route) -> dict[str, Any]:
-    """FastAPI would document a body only by parsing it itself, and it parses only JSON."""
-
-    def content(schema: dict[str, Any]) -> dict[str, Any]:
-        return {"content": {codec.media_type.decode(): {"schema": schema} for codec in (JSON, MSGPACK)}}
-
-    schema = route.message.model_json_schema()
-    schema = _inlined(schema, schema.pop("$defs", {}))
-    name = {
-        "name": "name",
-        "in": "path",
-        "required": True,
-        "schema": {"type": "string", "pattern": f"^{NAME_PATTERN}$"},
-    }
-    description: dict[str, Any] = {
-        "parameters": [name] if "{name}" in route.path else [],
-        "responses": {
-            "200": content({"type": "object"}),
-            "4XX": {"description": "Refused. Nothing was changed.", **content(_ERROR)},
-        },
-    }
-    if route.method in ("GET", "DELETE"):
-        fields = schema["properties"].items()
-        description["parameters"] += [{"name": key, "in": "query", "schema": field} for key, field in fields]
-    else:
-        description["requestBody"] = content(schema)
-    return description
-
-
-def _inlined(node: Any, definitions: dict[str, Any]) -> Any:
-    if isinstance(node, list):
-        return [_inlined(item, definitions) for item in node]
-    if not isinstance(node, dict):
-        return node
-    if "$ref" in node:
-        return _inlined(definitions[node["$ref"].rpartition("/")[2]], definitions)
-    return {key: _inlined(value, definitions) for key, value in node.items()}

@@ -5,29 +5,24 @@ import math
 from replaybank.protocol.errors import InvalidRequest
 from replaybank.protocol.schema.flags import Flags
 from replaybank.protocol.schema.roles import Roles
-from replaybank.protocol.schema.schema import Schema
-from replaybank.protocol.schema.usual_names import is_inside_subtree
+from replaybank.protocol.schema.schema import Column, Schema
+from replaybank.protocol.schema.usual_names import is_inside_subtree, present_twin, spelled, usual_role
 
-from .selectors.versions import VersionGate
-from .selectors.weighted import Priorities
 from .settings import Settings
-from .storage.breaks import observation_pairs
-from .storage.streams import Streams
 
 
 class Blueprint:
     """Refuses settings that the schema cannot serve. `reward` and `version` name the fields that can."""
 
     def __init__(self, settings: Settings, schema: Schema) -> None:
-        self.settings = settings
+        self.sequences = sequences = settings.sequences
         self.schema = schema
         self.roles = Roles(settings.roles, schema)
         self.roles.check()
         self.first_only = self._first_only()
         self.flags = Flags(self.roles)
-        self.observation_pairs = observation_pairs(self.roles)
+        self.observation_pairs = _observation_pairs(self.roles)
         self.episode_ids = [name for name in self.roles.fields("episode") if self._can_name_an_episode(name)]
-        sequences = settings.sequences
         self.runs_across_episodes = sequences is not None and sequences.episodes == "across"
         heeds_ends = sequences is not None and (not self.runs_across_episodes or sequences.stride > 1)
         shows_starts = bool(self.flags.starts or self.episode_ids) and not self.runs_across_episodes
@@ -37,21 +32,20 @@ class Blueprint:
         self.reward = reward.name if reward and not reward.pooled else None
         usable = version and not version.pooled and version.dtype.kind in "iu" and math.prod(version.shape) == 1
         self.version = version.name if version and usable else None
-        queue = settings.kind == "queue"
-        gated = bool(self.version) and not queue
-        # A sum tree serves priorities, and any buffer in which not every row is drawable.
-        self.weighted = settings.kind == "prioritized" or settings.sequences is not None or gated
-        self.row_bytes = schema.width + Streams.BYTES_PER_SLOT
-        self.row_bytes += self.weighted * Priorities.BYTES_PER_SLOT + gated * VersionGate.BYTES_PER_SLOT
-        # A queue that is one row short of its capacity takes a whole append.
-        self.slots = settings.capacity * 2 - 1 if queue else settings.capacity
-        if settings.max_bytes and not queue:
-            self.slots = min(self.slots, settings.max_bytes // self.row_bytes)
-        if self.slots < (least := settings.sequences.length if settings.sequences else 1):
-            raise InvalidRequest(f"max_bytes={settings.max_bytes} cannot hold {least} rows of {self.row_bytes} bytes")
+
+    @property
+    def linking(self) -> tuple[object, ...]:
+        """All that rows' links and episodes depend on."""
+        flags = self.flags
+        return flags.ends, flags.stops, flags.starts, self.episode_ids, self.observation_pairs, self.reward
+
+    def require_version(self) -> None:
+        if not self.version:
+            name = self.roles.require("version", "min_version")
+            raise InvalidRequest(f"min_version needs '{name}' to be one integer, not {self.schema.fields[name]}")
 
     def _first_only(self) -> tuple[str, ...]:
-        names = self.settings.sequences.first_only if self.settings.sequences else ()
+        names = self.sequences.first_only if self.sequences else ()
         for name in names:
             if not self.schema.under(name):
                 raise InvalidRequest(f"first_only names '{name}', which is not among {', '.join(self.schema.fields)}")
@@ -61,3 +55,31 @@ class Blueprint:
         """Not the statistics that Gymnasium puts under `episode`, say."""
         field = self.schema.fields[name]
         return not is_inside_subtree(name) and (field.dtype.kind in "iu" or "episode" in self.roles.given)
+
+
+def _observation_pairs(roles: Roles) -> list[tuple[Column, Column]]:
+    """Each field whose value a row hands on to the next, and the field in which it does."""
+    columns, observed = roles.schema.columns, roles.fields("obs")
+    if "obs" not in roles.given:  # Beside an `obs`, a `state` is a network's.
+        observed = [name for name in observed if spelled(name).startswith("obs")] or observed
+    by_spelling = {spelled(name): name for name in columns}
+    twins = {later: by_spelling.get(present_twin(later) or "") for later in roles.fields("next")}
+    pairs = [(name, later) for later, name in twins.items() if name in observed]
+    if not pairs:  # The next observation has a name of the user's own.
+        pairs = [(name, later) for name in observed for later in twins if _below(name) == _below(later)]
+    if not pairs and "obs" not in roles.given:
+        actions = roles.schema.under(roles.name("action"))
+        pairs = [
+            (name, later) for later, name in twins.items() if name and not usual_role(name) and name not in actions
+        ]
+    return [(columns[name], columns[later]) for name, later in pairs if _comparable(columns[name], columns[later])]
+
+
+def _below(name: str) -> str:
+    return name.partition(".")[2]
+
+
+def _comparable(column: Column, later: Column) -> bool:
+    if column.pooled or later.pooled:
+        return column.field == later.field
+    return column.shape == later.shape and column.size > 0

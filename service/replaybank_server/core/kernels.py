@@ -5,7 +5,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Annotated, Any, TypeVar, cast, get_args
 
 import numba
 import numpy as np
@@ -14,11 +14,14 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from replaybank.protocol.arrays import Array
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _unloaded: deque[Callable[[], Any]] = deque()
 
-i8, f8, flag = types.int64, types.float64, types.boolean
+i8, flag = types.int64, types.boolean
+_SCALARS = {int: i8, float: types.float64, bool: flag}
 
 
 def reads(dtype: Any, axes: int = 1, layout: str = "C") -> Any:
@@ -30,18 +33,26 @@ def writes(dtype: Any, axes: int = 1, layout: str = "C") -> Any:
     return types.Array(numba.from_dtype(np.dtype(dtype)), axes, layout)
 
 
-def kernel(*arguments: Any) -> Callable[[Function], Function]:
-    """A function compiled once, for exactly these argument types, by `warm_up` or else at its first call."""
+Ints = Annotated[Array, reads("i8")]
+IntsOut = Annotated[Array, writes("i8")]
+Floats = Annotated[Array, reads("f8")]
+FloatsOut = Annotated[Array, writes("f8")]
+Bytes = Annotated[Array, reads("u1")]
+BytesOut = Annotated[Array, writes("u1")]
+Bools = Annotated[Array, reads("?")]
+BoolsOut = Annotated[Array, writes("?")]
 
-    def register(function: Function) -> Function:
-        compiled = functools.cache(lambda: _compile(function, arguments))
-        _unloaded.append(compiled)
-        return cast(Function, lambda *values: compiled()(*values))
 
-    return register
+def kernel(function: Function) -> Function:
+    """Compiled once, for exactly the types that its arguments are annotated with, by `warm_up` or at its first call."""
+    compiled = functools.cache(lambda: _compile(function))
+    _unloaded.append(compiled)
+    return cast(Function, lambda *values: compiled()(*values))
 
 
-def _compile(function: Any, arguments: tuple[Any, ...]) -> Any:
+def _compile(function: Any) -> Any:
+    hints = [hint for name, hint in function.__annotations__.items() if name != "return"]
+    arguments = tuple(get_args(hint)[1] if get_args(hint) else _SCALARS[hint] for hint in hints)
     options = {"error_model": "numpy", "no_cfunc_wrapper": True}
     try:
         return numba.njit([arguments], cache=True, **options)(function)

@@ -1,5 +1,6 @@
-"""What each writer was last told, so that a repeated append stores nothing twice."""
+"""Recognising a repeated request. Appends, clears, creations, deletions, renamings and publishes all go by this."""
 
+import itertools
 import time
 from collections import OrderedDict
 from typing import NamedTuple
@@ -9,60 +10,69 @@ import numpy as np
 from replaybank.protocol.arrays import Array
 from replaybank.protocol.errors import Conflict, OutOfSpace
 from replaybank.protocol.limits import MAX_WRITERS
+from replaybank.protocol.rows.stream_keys import named_key
 
-# When the table is full, a writer that has been silent for this long makes room.
-_FORGET_SECONDS = 600.0
+_KEEP_SECONDS = 86_400.0
+_CROWDED_SECONDS = 600.0  # In a full table, a sender that has been silent for this long makes room.
+
+
+class RequestId(NamedTuple):
+    """A sender's requests come one at a time, under rising numbers. Sender 0 never repeats one."""
+
+    sender: int = 0
+    sequence: int = 0
+
+    @classmethod
+    def of_nonce(cls, nonce: str | None, call: str, name: str) -> "RequestId":
+        return cls(named_key(f"{call} {name} {nonce}"), 1) if nonce else cls()
 
 
 class Receipt(NamedTuple):
     sequence: int
-    first: int
-    rows: int
-    time: int
+    result: tuple[int, int]  # An append's first row and count, or a version.
+    time: float
 
 
 class Receipts:
-    def __init__(self) -> None:
-        self._last: OrderedDict[int, Receipt] = OrderedDict()
+    """The result of each sender's latest request. A buffer saves its own table, and the catalog has one for names."""
 
-    def find(self, writer: int, sequence: int) -> Receipt | None:
-        """The receipt if this request was stored before. None if it is new and can be recorded."""
-        last = self._last.get(writer)
-        if last is None:
-            if (
-                writer
-                and len(self._last) >= MAX_WRITERS
-                and next(iter(self._last.values())).time > time.time() - _FORGET_SECONDS
-            ):
-                raise OutOfSpace(
-                    f"over the limit of {MAX_WRITERS:,} writers in {_FORGET_SECONDS:.0f} s: keep using one client"
-                )
+    def __init__(self, size: int = MAX_WRITERS) -> None:
+        self.latest: OrderedDict[int, Receipt] = OrderedDict()
+        self._size = size
+
+    def find(self, request: RequestId) -> Receipt | None:
+        """None if the request is new."""
+        last = self.latest.get(request.sender)
+        if last is None or request.sequence > last.sequence:
             return None
-        if sequence < last.sequence:
-            raise Conflict(f"sequence {sequence} comes after {last.sequence} from the same writer")
-        return last if sequence == last.sequence else None
+        if request.sequence < last.sequence:
+            raise Conflict(f"sequence {request.sequence} comes after {last.sequence} from the same writer")
+        return last
 
-    def last(self, writer: int) -> Receipt:
-        return self._last[writer]
+    def check_room(self) -> None:
+        """For a new sender, whose receipt must not push out one that may still be needed."""
+        if len(self.latest) >= self._size and self._oldest_age() < _CROWDED_SECONDS:
+            raise OutOfSpace(f"over the limit of {self._size:,} writers in {_CROWDED_SECONDS:.0f} s: reuse them")
 
-    def new_rows(self, writer: int, rows_so_far: int, rows: int) -> int:
-        """How many of an append's last rows are new, where its sequence number counts the writer's rows."""
-        last = self._last.get(writer)
-        if last is None:
-            self.find(writer, rows_so_far)  # Refuses one writer too many.
-            return rows
-        return min(max(rows_so_far - last.sequence, 0), rows)
+    def record(self, request: RequestId, result: tuple[int, int] = (0, 0)) -> None:
+        if request.sender:
+            self.latest[request.sender] = Receipt(request.sequence, result, time.monotonic())
+            self.latest.move_to_end(request.sender)
+            if len(self.latest) > self._size:
+                self.latest.popitem(last=False)
 
-    def record(self, writer: int, sequence: int, first: int, rows: int) -> None:
-        if not writer:
-            return
-        self._last[writer] = Receipt(sequence, first, rows, int(time.time()))
-        self._last.move_to_end(writer)
-        if len(self._last) > MAX_WRITERS:
-            self._last.popitem(last=False)
+    def expire(self) -> None:
+        while self.latest and self._oldest_age() > _KEEP_SECONDS:
+            self.latest.popitem(last=False)
 
     def state(self) -> Array:
-        return np.array([(writer, *receipt) for writer, receipt in self._last.items()], np.int64)
+        lines = ((sender, sequence, *result) for sender, (sequence, result, _) in self.latest.items())
+        return np.fromiter(itertools.chain.from_iterable(lines), np.int64).reshape(-1, 4)
 
     def restore(self, state: Array) -> None:
-        self._last = OrderedDict((writer, Receipt(*receipt)) for writer, *receipt in state.tolist())
+        """The time for which the server was down does not age them: their senders may be waiting for it."""
+        now = time.monotonic()
+        self.latest = OrderedDict((line[0], Receipt(line[1], (line[2], line[3]), now)) for line in state.tolist())
+
+    def _oldest_age(self) -> float:
+        return time.monotonic() - next(iter(self.latest.values())).time

@@ -13,8 +13,7 @@ from replaybank.protocol.limits import MAX_ALPHA, MAX_CAPACITY, MAX_FIELDS, MAX_
 # No `Field` in an alias: before 2.11.5, pydantic lets one use's default leak into all the others.
 Count = Annotated[int, Interval(ge=1, le=MAX_CAPACITY)]
 
-# These may change on resume. The rest is the layout.
-_TUNING = ("alpha", "eps", "min_size", "samples_per_insert", "slack", "seed")
+_FIXED = ("kind", "sequences", "durable", "shard")  # Resuming may change any other.
 _SLACK_STEPS = 100
 
 
@@ -86,7 +85,7 @@ class Settings(_Frozen):
             raise ValueError(f"min_size {self.min_size} is above the capacity {self.capacity}, so it is never reached")
         if self.sequences and self.sequences.length > self.capacity:
             raise ValueError(f"a window of {self.sequences.length} steps does not fit the capacity {self.capacity}")
-        if self.kind != "prioritized":
+        if not self.has_priorities:
             self._refuse(("alpha", "eps"), "applies only to kind='prioritized'")
         if self.kind == "queue":
             self._refuse(("sequences", "samples_per_insert", "seed"), "does not apply to a queue")
@@ -109,8 +108,19 @@ class Settings(_Frozen):
         return _SLACK_STEPS * max(self.samples_per_insert or 1, 1) if self.slack is None else self.slack
 
     @property
-    def mass_rule(self) -> tuple[float, float]:
-        return (self.alpha, self.eps) if self.kind == "prioritized" else (0.0, 0.0)
+    def has_priorities(self) -> bool:
+        return self.kind == "prioritized"
+
+    @property
+    def layout(self) -> tuple[Any, ...]:
+        """The settings that a table cannot change without being built again."""
+        return self.capacity, self.max_bytes, self.roles or None
+
+    def rows_needed_for(self, batch_size: int) -> int:
+        return self.min_size or min(batch_size, self.capacity)
+
+    def describe_lack(self, present: int, needed: int) -> str:
+        return f"it has {present} of {needed} {'windows' if self.sequences else 'rows'}"
 
     def _refuse(self, names: tuple[str, ...], why: str) -> None:
         for name in names:
@@ -120,10 +130,10 @@ class Settings(_Frozen):
     def describe(self) -> dict[str, Any]:
         return self.model_dump(include=set(Settings.model_fields))
 
-    def require_same_layout(self, other: "Settings", name: str) -> None:
+    def require_resumable_as(self, other: "Settings", name: str) -> None:
         asked = other.describe()
         for key, value in self.describe().items():
-            if key not in _TUNING and asked[key] != value:
+            if key in _FIXED and asked[key] != value:
                 raise Conflict(
                     f"buffer '{name}' has {key}={value!r}, not {asked[key]!r}; if_exists='replace' would drop its rows"
                 )

@@ -13,9 +13,16 @@ from replaybank.protocol.blocks.table import ENTRY, BlockTable
 from replaybank.protocol.rows.chunk import Chunk
 from replaybank.protocol.schema.schema import Schema
 
-from ..core.kernels import copy_bytes, kernel, reads, writes
-from ..core.selectors.weighted import with_defaults
-from ..core.storage.store import Store
+from ..core.kernels import (
+    Bytes,
+    BytesOut,
+    Ints,
+    copy_bytes,
+    kernel,
+)
+from ..core.receipts import RequestId
+from ..core.selectors.prioritized import with_defaults
+from ..core.tables.table import Table
 from .records import Kind, Records, record
 
 _NUMBERS = ("first", "rows", "head", "writer", "sequence")
@@ -29,17 +36,16 @@ class Appends(NamedTuple):
     chunk: Chunk
 
 
-def append_record(store: Store, chunk: Chunk | None, writer: int = 0, sequence: int = 0) -> list[Any]:
+def append_record(table: Table, chunk: Chunk | None, request: RequestId) -> list[Any]:
     """Made before the append is applied. Without a chunk it only notes the head."""
-    parts: list[Any] = [
-        _pack_header(store.end, len(chunk) if chunk else 0, store.head, writer, sequence, store.max_priority)
-    ]
+    store, count = table.store, 0 if chunk is None else len(chunk.rows)
+    parts: list[Any] = [_pack_header(store.end, count, store.head, *request, table.max_priority)]
     if chunk is None:
         return record(Kind.APPEND, [*parts, bytes(16 * len(store.pools))])
-    parts += [struct.pack("<2q", len(table.entries), len(table.data)) for table in chunk.blocks]
+    parts += [struct.pack("<2q", len(blocks.entries), len(blocks.data)) for blocks in chunk.blocks]
     parts.append(chunk.rows.reshape(-1).data)
-    for table in chunk.blocks:
-        parts += table.entries.view(np.uint8).data, table.data.data
+    for blocks in chunk.blocks:
+        parts += blocks.entries.view(np.uint8).data, blocks.data.data
     return record(Kind.APPEND, parts)
 
 
@@ -73,8 +79,8 @@ def join_appends(records: Records, chosen: Array, schema: Schema) -> Appends:
     return Appends(headers, chunk)
 
 
-@kernel(reads("u1"), reads("i8"), reads("i8"), writes("u1"))
-def _concatenate(data: Array, starts: Array, sizes: Array, joined: Array) -> None:
+@kernel
+def _concatenate(data: Bytes, starts: Ints, sizes: Ints, joined: BytesOut) -> None:
     at = 0
     for i in range(len(starts)):
         copy_bytes(joined, at, data, starts[i], sizes[i])

@@ -4,12 +4,15 @@ import fcntl
 import os
 import shutil
 import stat
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from replaybank.protocol.errors import Conflict, OutOfSpace
 
 from .records import sync_path
+
+_DRAFT = ".partial"
 
 
 class DataDirectory:
@@ -30,6 +33,8 @@ class DataDirectory:
         for area in ("buffers", "parameters", "discarded", "damaged"):
             if (path / area).exists():
                 _make_private(path / area)
+        for draft in path.glob(f"buffers/*{_DRAFT}"):
+            shutil.rmtree(draft, ignore_errors=True)
         self._serial = max((_split(folder)[1] for folder in self._folders("*")), default=0)
 
     def folders(self, area: str) -> dict[str, list[Path]]:
@@ -42,6 +47,23 @@ class DataDirectory:
     def new_folder(self, area: str, name: str) -> Path:
         self._serial += 1
         return self.path / area / f"{name}.{self._serial}"
+
+    @contextmanager
+    def draft(self, name: str) -> Iterator[Path]:
+        """A folder that no start will open, and that is removed unless it was given to `commit`."""
+        folder = self.new_folder("buffers", name)
+        draft = folder.with_name(folder.name + _DRAFT)
+        try:
+            yield draft
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
+
+    def commit(self, draft: Path) -> Path:
+        """For a draft that is whole and on the disk. It now counts, in place of any other folder of its name."""
+        folder = draft.rename(draft.with_suffix(""))
+        with suppress(OSError):  # `empty_discarded` tries again before the old folder goes.
+            sync_path(folder.parent)
+        return folder
 
     def discard(self, folder: Path) -> None:
         """Takes effect at once. `empty_discarded` frees the space."""

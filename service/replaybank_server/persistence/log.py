@@ -42,8 +42,8 @@ class Log:
     def why_not_write(self) -> str | None:
         return f"the disk is {format_size(self.unsynced)} behind" if self.unsynced > _UNSYNCED_BYTES else None
 
-    def write(self, parts: list[Any]) -> None:
-        """All of `parts`, or OutOfSpace and none."""
+    def write(self, parts: list[Any]) -> int:
+        """All of `parts`, or OutOfSpace and none. Returns their size."""
         try:
             if self._has_scrap:
                 os.ftruncate(self._descriptor, self.sizes[self.number])
@@ -56,6 +56,7 @@ class Log:
             raise self._refusal(error) from None
         self.sizes[self.number] += size
         self.unsynced += size
+        return size
 
     def roll(self, content: Any, more: list[Any]) -> None:
         """Opens the next segment, whose first record holds `content`."""
@@ -159,7 +160,7 @@ def first_message(path: Path, kind: Kind) -> Any:
     if records.kinds[0] != kind:
         raise Damage(path, 0, "the file's first record is missing")
     message = records.message(0)
-    if message["format"] != FORMAT:
+    if message["format"] > FORMAT:
         raise Conflict(f"{path} has format {message['format']}, which takes a later release of replaybank")
     return message
 

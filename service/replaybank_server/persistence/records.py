@@ -19,7 +19,7 @@ from replaybank.protocol import wire
 from replaybank.protocol.arrays import Array
 from replaybank.protocol.errors import Conflict
 
-FORMAT = 1
+FORMAT = 2
 
 _HEADER = struct.Struct("<QII")
 _GUARDED = struct.Struct("<QI")
@@ -43,6 +43,8 @@ class Kind(IntEnum):
     PARAMETERS = 11
     WINDOWS = 12
     RETURNS = 13
+    KEEP_ONLY = 14
+    RELEASE = 15
 
 
 class Damage(Conflict):

@@ -12,19 +12,15 @@ from replaybank.protocol.blocks.table import ENTRY, BlockTable
 from replaybank.protocol.errors import Conflict, NotFound
 from replaybank.protocol.rows.chunk import Chunk
 
+from ..core.budget import Budget, Quota
 from ..core.buffer import Buffer
-from ..core.quota import Quota
-from ..core.storage.memory import Budget
-from ..core.tables.queue import subset
-from .appends import append_record
+from ..core.receipts import RequestId
 from .directory import DataDirectory
-from .journal import Journal
-from .log import Log, numbered
+from .journal import write_copy
+from .log import numbered
 from .records import Damage, Kind, Records, next_record, read_records
 from .recovery import Replay, recover
 from .snapshot import CHECKPOINT
-
-_SLICE_BYTES = 2**22
 
 
 class _Salvage(Replay):
@@ -32,22 +28,25 @@ class _Salvage(Replay):
 
     def __init__(self, quota: Quota) -> None:
         super().__init__(quota)
-        self.lost: list[range] = []
+        self._lost: list[int] = []  # Where each gap starts and stops.
 
     def reach(self, number: int) -> None:
-        store = self.store
+        store = self.table.store
         if number > store.end:
             if number - store.end >= store.slots or store.end == 0:
                 return self.skip_to(number)
-            self.lost.append(range(store.end, number))
+            self._lost += store.end, number
             rows = np.zeros((number - store.end, store.schema.record.itemsize), np.uint8)
             empty = BlockTable(np.zeros(0, ENTRY), np.zeros(0, np.uint8))
-            store.append(Chunk(store.schema, rows, (empty,) * len(store.pools)))
-            store.streams.cut_all()
+            self.table.append(Chunk(store.schema, rows, (empty,) * len(store.pools)), None)
+            store.streams.interrupt(store.streams.names)
         super().reach(number)
 
-    def _pass_gap_in_snapshot(self, number: int) -> None:
+    def pass_gap_in_snapshot(self, number: int) -> None:
         self.reach(number)  # It may be damage. If not, the log evicts these rows later.
+
+    def survives(self, numbers: Array) -> Array:
+        return np.searchsorted(self._lost, numbers, "right") % 2 == 0
 
 
 def salvage(data: DataDirectory, name: str, max_memory: int) -> str:
@@ -55,22 +54,15 @@ def salvage(data: DataDirectory, name: str, max_memory: int) -> str:
     folders = data.folders("buffers").get(name)
     if not folders:
         raise NotFound(f"there is no buffer '{name}' in {data.path}")
-    folder, holder = folders[0], f"buffer '{name}'"
+    folder, quota = folders[0], Quota(Budget(max_memory), name)
     with suppress(Damage):
-        recover(folder, Replay(Quota(Budget(max_memory), holder)))
+        recover(folder, Replay(quota))
         return f"Buffer '{name}' is not damaged."
-    replay, faults = _Salvage(Quota(Budget(max_memory), holder)), list[Damage]()
+    replay, faults = _Salvage(quota), list[Damage]()
     snapshots = numbered(folder, ".snapshot")[-1:]
     segments = [path for path in numbered(folder, ".log", ".new") if not snapshots or path.stem >= snapshots[0].stem]
-    paths = [*snapshots, *segments]
-    for path in paths:  # The settings first, wherever they survived.
-        for records in _readable(path, []):
-            for index in np.flatnonzero(np.isin(records.kinds, (Kind.START, Kind.SETTINGS))).tolist():
-                message = records.message(index)
-                replay.adopt(message["content"]["identity"] if "content" in message else message)
-        if replay.buffer and replay.buffer.store:
-            break
-    for path in (*paths, *folder.glob(CHECKPOINT)):
+    _find_settings(replay, [*snapshots, *segments])
+    for path in (*snapshots, *segments, *folder.glob(CHECKPOINT)):
         for records in _readable(path, faults):
             try:
                 replay.apply(records, last_segment=path in segments[-1:])
@@ -78,10 +70,25 @@ def salvage(data: DataDirectory, name: str, max_memory: int) -> str:
                 faults.append(damage)
     if replay.buffer is None:
         raise Conflict(f"no record with the settings of buffer '{name}' is readable")
-    kept = _rewrite(replay, data.new_folder("buffers", name), Quota(Budget(max_memory), holder))
-    (data.path / "damaged").mkdir(mode=0o700, exist_ok=True)
+    buffer = _rebuild(replay, replay.buffer, quota)
+    with data.draft(name) as draft:
+        asyncio.run(write_copy(buffer, draft))
+        (data.path / "damaged").mkdir(mode=0o700, exist_ok=True)
+        data.commit(draft)
     moved = folder.rename(data.path / "damaged" / folder.name)
-    return "\n".join([*map(str, faults), f"Buffer '{name}' now has {kept:,} rows. Its old files are in {moved}."])
+    return "\n".join(
+        [*map(str, faults), f"Buffer '{name}' now has {buffer.size:,} rows. Its old files are in {moved}."]
+    )
+
+
+def _find_settings(replay: Replay, paths: list[Path]) -> None:
+    """Wherever they survived."""
+    for path in paths:
+        for records in _readable(path, []):
+            for index in np.flatnonzero(np.isin(records.kinds, (Kind.START, Kind.SETTINGS))).tolist():
+                replay.apply_message(records, index, only_settings=True)
+        if replay.buffer and replay.buffer.table:
+            return
 
 
 def _readable(path: Path, faults: list[Damage]) -> Iterator[Records]:
@@ -94,36 +101,12 @@ def _readable(path: Path, faults: list[Damage]) -> Iterator[Records]:
             offset = next_record(path, damage.offset)
 
 
-def _rewrite(replay: _Salvage, folder: Path, quota: Quota) -> int:
-    old = replay.buffer
-    assert old is not None
-    buffer = Buffer(old.name, old.settings)
-    if old.store:
-        quota.install(buffer, quota.make_store(buffer, old.store.schema))
-    # Under another name until it is whole, or a crash here would let a part of the rows replace the damaged files.
-    journal = Journal(buffer, Log(folder.with_name(f"{folder.name}.partial")), None, {})
-    if old.store and buffer.store:
-        numbers, step = np.arange(old.head, old.end), old.store.rows_in(_SLICE_BYTES)
-        slots = numbers[_survives(numbers, replay.lost)] % old.store.slots
-        for start in range(0, len(slots), step):
-            chunk = old.store.export(slots[start : start + step])
-            journal.write(append_record(buffer.store, chunk))
-            buffer.append(chunk)
-        known = np.flatnonzero(~np.isnan(priorities := old.store.priorities_of(slots)))
-        if len(known):  # A window's priority belongs to its first step, which an append cannot say.
-            buffer.update_priorities(known + buffer.base, priorities[known])
-        if old.queue and buffer.queue:
-            for part in old.queue.unfinished:
-                buffer.queue.front += subset(part, _survives(part["ids"] - old.base, replay.lost))
-        for writer, sequence, _, rows, _ in old.receipts.state().tolist():
-            buffer.receipts.record(writer, sequence, -rows, rows)  # A retry stores nothing, and its ids name no row.
-        journal.start_afresh()
-    asyncio.run(journal.keep_up(closing=True))
-    journal.log.close()
-    journal.log.directory.rename(folder)
-    return buffer.size
-
-
-def _survives(numbers: Array, lost: list[range]) -> Array:
-    bounds = [bound for gap in lost for bound in (gap.start, gap.stop)]
-    return np.searchsorted(bounds, numbers, "right") % 2 == 0
+def _rebuild(replay: _Salvage, old: Buffer, quota: Quota) -> Buffer:
+    buffer = Buffer(old.name, old.settings, RequestId())
+    if old.table:
+        buffer.install(table := quota.make_table(old.settings, old.table.store.schema, buffer.base))
+        for chunk in old.table.salvaged(replay.survives):
+            table.adopt(chunk)
+    for sender, (sequence, (_, rows), _) in old.receipts.latest.items():
+        buffer.receipts.record(RequestId(sender, sequence), (-rows, rows))  # A retry's ids then name no row.
+    return buffer

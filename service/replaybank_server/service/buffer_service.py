@@ -1,248 +1,237 @@
-"""A buffer as a service. Every change goes the same way: validate, wait, deduplicate, log, apply."""
+"""A buffer as a service. Every change goes the same way: check, wait, recognise a repeat, log, apply."""
 
 import logging
+from abc import ABC, abstractmethod
 from collections import deque
 from contextlib import suppress
+from typing import Any
 
-import numpy as np
-
-from replaybank.protocol.arrays import Array
-from replaybank.protocol.errors import Conflict, OutOfSpace
+from replaybank.protocol.arrays import Array, no_priorities
+from replaybank.protocol.errors import Conflict, InvalidRequest, OutOfSpace, Timeout
+from replaybank.protocol.limits import MAX_STREAMS
+from replaybank.protocol.messages import Append, Appended, Applied, Info, Rows, ShardReport, Share
 from replaybank.protocol.rows.chunk import Chunk
 from replaybank.protocol.schema.schema import Schema
 
-from ..core.admission import check_write_back, prepare_append
-from ..core.buffer import Buffer, SampleRequest
-from ..core.deliveries import Turn
-from ..core.quota import Quota
-from ..core.readers.fields import Reply
+from ..core.admission import admit_rows
+from ..core.budget import Quota
+from ..core.receipts import RequestId
 from ..core.settings import Settings
-from ..core.stats.description import describe
-from ..core.stats.episodes import corrected_returns, rewards_of
 from ..core.stats.history import History
-from ..core.storage.breaks import Chaining, mark_breaks
-from ..core.storage.store import Store
-from ..persistence.appends import append_record
+from ..core.storage.breaks import Marked, mark_breaks
+from ..core.storage.grouping import Grouping, group_by_stream
+from ..core.tables.table import SampleRequest, Table
 from ..persistence.journal import Journal
-from ..persistence.records import Kind
-from .update_order import UpdateOrder
-from .waiters import Caller, Waiters
+from .deliveries import Deliveries, Turn
+from .waiters import Caller, Obstacle, Waiters
 
 logger = logging.getLogger("replaybank")
 
-ANYBODY = Turn()
-# A stream that is silent for this long may have lost its actor, so its last windows are drawn as they are.
-SILENT_SECONDS = 30
 
+class BufferService(ABC):
+    """What all kinds of table share. A call that a kind does not have is refused here."""
 
-class BufferService:
-    def __init__(self, buffer: Buffer, quota: Quota, journal: Journal) -> None:
-        self.buffer = buffer
-        self.quota = quota
+    def __init__(self, journal: Journal, quota: Quota) -> None:
+        self.buffer = journal.buffer
         self.journal = journal
+        self.quota = quota
         self.waiters = Waiters(quota.holder)
-        self.history = History(buffer)
-        self._update_order = UpdateOrder()
+        self.history = History(self.buffer)
         self.tickets = 0  # Writers that were dealt to shards.
-        self._recent_ends = deque([0], maxlen=SILENT_SECONDS + 1)  # The buffer's end, at each of the last ticks.
-        self._silent_before = 0  # Streams whose newest row lies before this one have been dealt with.
+        self._deliveries = Deliveries()
+        self._timed_out: deque[SampleRequest] = deque(maxlen=16)  # Since the last append. They may well ask again.
+
+    @abstractmethod
+    async def sample(self, request: SampleRequest, caller: Caller, turn: Turn) -> Rows: ...
+
+    @abstractmethod
+    def close_learner(self, learner: int, sequence: int) -> None:
+        """The batches that it was sent after number `sequence` never reached it, or were not finished."""
+
+    def acknowledge_revocably(self, learner: int, sequence: int) -> None:  # noqa: B027
+        """The learner is done with that batch, unless it closes within a moment."""
+
+    def end_streams(self, names: Array) -> None:  # noqa: B027
+        """No more steps follow in these streams, or only after a cut."""
+
+    def sample_share(self, request: SampleRequest, share: Share, caller: Caller) -> ShardReport:
+        raise InvalidRequest(f"buffer '{self.buffer.name}' is no shard")
+
+    def update_priorities(
+        self, ids: Array, priorities: Array, order: tuple[int, int] | None, before: SampleRequest | None = None
+    ) -> Applied:
+        """Nothing changes if the sample that the update comes `before` cannot be served."""
+        raise no_priorities(self.buffer.name, self.buffer.settings.kind)
+
+    async def overwrite(self, ids: Array, chunk: Chunk, caller: Caller) -> Applied:
+        raise InvalidRequest(
+            f"buffer '{self.buffer.name}' is a {self.buffer.settings.kind}, whose rows cannot be updated"
+        )
+
+    def priority_histogram(self) -> dict[str, Any] | None:
+        return None
+
+    async def append(self, chunk: Chunk, message: Append, caller: Caller) -> Appended:
+        """`message` says how to recognise a repeat."""
+        buffer = self.buffer
+        if not len(chunk.rows):
+            return {"first_id": buffer.base + buffer.counters["appended"], "count": 0}
+        request = RequestId(message.get("writer", 0), message.get("sequence", 0))
+        counts_rows, may_hold_nan = message.get("counts_rows", False), message.get("exported", False)
+
+        def obstacle() -> str | None:
+            return self._why_not_append() if self._new_rows(chunk, request, counts_rows) else None
+
+        if self._why_not_append() and obstacle():
+            self._admit(chunk, may_hold_nan)  # So that a bad request is not kept waiting.
+            await self.waiters.until_clear("append", None, obstacle, caller)
+        if count := self._new_rows(chunk, request, counts_rows):
+            new = chunk if count == len(chunk.rows) else chunk.select(slice(-count, None))
+            first = self._store(self._admit(new, may_hold_nan), request)
+        else:
+            first, count = buffer.receipts.latest[request.sender].result
+        return {"first_id": buffer.base + first, "count": count}
 
     def resume(self, settings: Settings, schema: Schema | None) -> None:
+        """For settings under which the table, if there is one, stays as it is."""
+        buffer, table = self.buffer, self.buffer.table
+        if table is None:
+            self.quota.check_settings(settings)
+            table = self.quota.make_table(settings, schema, buffer.base) if schema else None
+        if table is not buffer.table or settings.describe() != buffer.settings.describe():
+            self.journal.write_settings(settings, table.store.schema if table else None)
+        if (settings.samples_per_insert, settings.min_size) != (
+            buffer.settings.samples_per_insert,
+            buffer.settings.min_size,
+        ):
+            self._deliveries.forget_batches()
+        buffer.retune(settings)
+        if table and table is not buffer.table:
+            buffer.install(table)
+        self.settle()
+
+    def check_resume(self, settings: Settings, schema: Schema | None) -> None:
         buffer = self.buffer
-        buffer.settings.require_same_layout(settings, buffer.name)
+        buffer.settings.require_resumable_as(settings, buffer.name)
         if schema and buffer.schema and schema.fields != buffer.schema.fields:
             stored, asked = buffer.schema.fields, schema.fields
             name = next(name for name in stored | asked if stored.get(name) != asked.get(name))
             raise Conflict(f"buffer '{buffer.name}' has field '{name}' as {stored.get(name)}, not {asked.get(name)}")
-        store = buffer.store or (self.quota.make_store(buffer, schema) if schema else None)
-        if store is not buffer.store or settings.describe() != buffer.settings.describe():
-            self.journal.write_settings(settings, store.schema if store else None)
-        self.quota.install(buffer, store)
-        buffer.retune(settings)
-        self.waiters.wake()
 
-    async def append(
-        self, chunk: Chunk, writer: int, sequence: int, caller: Caller, *, counts_rows: bool = False
-    ) -> Reply:
-        """`writer` is 0 for an append that is never repeated.
-
-        With `counts_rows`, `sequence` is the number of the writer's rows up to the chunk's last, and those that
-        are stored already are left out.
-        """
-        buffer = self.buffer
-        if not len(chunk):
-            return {"first_id": buffer.base + buffer.end, "count": 0}
-
-        def new_rows() -> int:
-            if counts_rows:
-                return buffer.receipts.new_rows(writer, sequence, len(chunk))
-            return 0 if buffer.receipts.find(writer, sequence) else len(chunk)
-
-        def obstacle() -> str | None:
-            return self._why_not_append() if new_rows() else None
-
-        if self._why_not_append() and obstacle():
-            prepare_append(buffer, chunk)  # So that a bad request is not kept waiting.
-            await self.waiters.until_clear("append", None, obstacle, caller)
-        if not (count := new_rows()):
-            receipt = buffer.receipts.last(writer)
-            return {"first_id": buffer.base + receipt.first, "count": receipt.rows}
-        if count < len(chunk):
-            chunk = Chunk(chunk.schema, chunk.rows[-count:], chunk.blocks)
-        return self._store(prepare_append(buffer, chunk), writer, sequence)
-
-    def end_streams(self, keys: Array) -> None:
-        """No more steps follow in these streams, or only after a cut."""
-        if self.buffer.store and self.buffer.settings.pads_windows:
-            with suppress(OutOfSpace):  # Their silence will have the same effect.
-                self._finish_windows(self.buffer.store.streams.lanes_of(keys))
-
-    def _store(self, chunk: Chunk, writer: int, sequence: int) -> Reply:
-        buffer = self.buffer
-        store = buffer.store or self.quota.make_store(buffer, chunk.schema)
-        self.quota.check_blocks(store, chunk)
-        chunk, cuts, chaining = mark_breaks(store, chunk)
-        first, logged = store.end, append_record(store, chunk, writer, sequence) if buffer.settings.durable else []
-        self.journal.write(logged, None if buffer.store else chunk.schema)
-        if buffer.store is None:
-            self.quota.install(buffer, store)
-        buffer.append(chunk)
-        buffer.receipts.record(writer, sequence, first, len(chunk))
-        self._note_breaks(store, cuts, chaining)
-        self._changed()
-        return {"first_id": buffer.base + first, "count": len(chunk)}
-
-    async def sample(self, wanted: SampleRequest, caller: Caller, turn: Turn = ANYBODY) -> Reply:
-        buffer, readers = self.buffer, self.buffer.readers
-
-        def obstacle() -> str | None:
-            readers.require_open(turn.reader)
-            return buffer.why_not_sample(wanted)
-
-        if lost := readers.take_back(turn):
-            buffer.take_back(lost)
-        await self.waiters.until_clear("sample", wanted, obstacle, caller)
-        caller.check_room(buffer.reply_bytes(wanted.batch_size * buffer.settings.window_length))
-        reply = self._draw(wanted, wanted.batch_size)
-        if turn.reader:
-            readers.note_sent(turn, wanted.batch_size)
-        self.waiters.wake()
-        return reply
-
-    def close_reader(self, reader: int, sequence: int) -> None:
-        """The batches that it was sent after `sequence` are taken back."""
-        self.buffer.take_back(self.buffer.readers.close(reader, sequence))
-        self.waiters.wake()
-
-    def sample_share(self, wanted: SampleRequest, count: int, max_priority: float) -> Reply:
-        """A shard's part of a batch. It never waits: whether the shards together have enough is for the client."""
-        report = self.buffer.report(wanted, max_priority)
-        return {"report": report} | (self._draw(wanted, count) if count and report["mass"] else {})
-
-    def update_priorities(self, ids: Array, priorities: Array, order: tuple[int, int] | None = None) -> Reply:
-        if order:
-            current = self._update_order.current(*order, ids)
-            ids, priorities = ids[current], priorities[current]
-        reply = self.buffer.update_priorities(ids, priorities)
-        self.waiters.wake()
-        return reply
-
-    async def overwrite(self, ids: Array, chunk: Chunk, caller: Caller) -> Reply:
-        await self.waiters.until_clear("update", None, self.journal.log.why_not_write, caller)
-        check_write_back(self.buffer, ids, chunk)
-        store = self.buffer.store
-        assert store is not None
-        self.quota.check_blocks(store, chunk)
-        # Recovery applies appends first, so an id that names no row yet must not reach the log.
-        live = store.holds(ids)
-        if live.any():
-            self.journal.write_message(Kind.OVERWRITE, {"ids": np.where(live, ids, -1), "packed": chunk.to_message()})
-        if live.any() and store.blueprint.reward in chunk.schema.fields and store.streams.has_streams:
-            reply = self._overwrite_rewards(ids, chunk)
-        else:
-            reply = self.buffer.overwrite(ids, chunk)
-        self._changed()
-        return reply
-
-    def clear(self, request: int = 0) -> None:
-        if self.buffer.receipts.find(request, 1):
+    def clear(self, request: RequestId) -> None:
+        if self.buffer.receipts.find(request):
             return
-        self.journal.write_message(Kind.CLEAR, {"request": request})
+        self.journal.write_clear(request)
         self.buffer.clear(request)
         self.history.forget_rows()
-        self.journal.start_afresh()
-        self.quota.settle(self.buffer)
+        self._deliveries.forget_batches()
+        self.settle()
+
+    def settle(self) -> None:
+        """After a change that may have taken or freed memory."""
+        table = self.buffer.table
+        if table and table.max_bytes and (head := table.store.head_within(table.max_bytes)) > table.store.head:
+            table.evict_to(head)
+            with suppress(OutOfSpace):  # The next append notes the head too.
+                self.journal.write_head(table)
+        self.quota.settle(table)
         self.waiters.wake()
 
     def tick(self) -> None:
+        """Call once a second."""
         self.history.note()
-        if self.buffer.store and self.buffer.settings.pads_windows:
-            self._finish_silent_streams(self.buffer.store)
+        self.buffer.receipts.expire()
+        self.quota.settle(self.buffer.table)
 
-    def describe(self) -> Reply:
-        description = describe(self.buffer)
-        description["bytes"] |= {"disk": self.journal.disk_bytes, "unsynced": self.journal.log.unsynced}
-        return description | {"rates": self.history.rates(), "waiting": self.waiters.describe()}
+    def describe(self) -> Info:
+        info = self.buffer.describe()
+        info["bytes"] |= {"disk": self.journal.disk_bytes, "unsynced": self.journal.log.unsynced}
+        return info | {"rates": self.history.rates(), "waiting": self.waiters.describe()}
 
-    def _note_breaks(self, store: Store, cuts: int, chaining: Chaining) -> None:
-        counters = self.buffer.counters
-        has_begun_to_chain = chaining.kept > 0 and store.chaining.kept == 0
-        store.chaining = chaining
-        if cuts and not counters["cuts"]:
+    async def _wait_to_sample(self, request: SampleRequest, obstacle: Obstacle, caller: Caller) -> None:
+        try:
+            await self.waiters.until_clear("sample", request, obstacle, caller)
+        except Timeout:
+            if request not in self._timed_out:
+                self._timed_out.append(request)
+            raise
+
+    def _starved(self) -> list[SampleRequest]:
+        """The samples that wait, or have just given up, for lack of rows."""
+        table, starved = self.buffer.table, []
+        for request in (*self.waiters.conditions("sample"), *self._timed_out):
+            with suppress(InvalidRequest):
+                if table and table.why_too_few(request):
+                    starved.append(request)
+        return starved
+
+    def _why_not_append(self) -> str | None:
+        """The table never holds writers back while a learner lacks rows, so both sides cannot wait at once."""
+        reason = self.buffer.table and self.buffer.table.why_not_append()
+        return reason if reason and not self._starved() else self.journal.log.why_not_write()
+
+    def _new_rows(self, chunk: Chunk, request: RequestId, counts_rows: bool) -> int:
+        """With `counts_rows`, the sequence number counts the writer's rows up to the chunk's last."""
+        receipts, rows = self.buffer.receipts, len(chunk.rows)
+        last = receipts.latest.get(request.sender)
+        if last is None:
+            if request.sender:
+                receipts.check_room()
+            return rows
+        if counts_rows:
+            return min(max(request.sequence - last.sequence, 0), rows)
+        return 0 if receipts.find(request) else rows
+
+    def _admit(self, chunk: Chunk, may_hold_nan: bool) -> Chunk:
+        return admit_rows(self.buffer, chunk, may_hold_nan=may_hold_nan)
+
+    def _make_room(self) -> None:  # noqa: B027
+        """The last step before an append is logged."""
+
+    def _store(self, chunk: Chunk, request: RequestId) -> int:
+        """Returns the first row's number."""
+        buffer, marked = self.buffer, None
+        table = buffer.table or self.quota.make_table(buffer.settings, chunk.schema, buffer.base)
+        if chunk.blocks:
+            self.quota.check_blocks(table, chunk)
+        if grouping := group_by_stream(chunk.streams):
+            if len(table.store.streams) + len(grouping.names) > MAX_STREAMS:
+                self._release_streams(table, grouping)
+            marked = mark_breaks(table.store, chunk, grouping)
+            chunk = marked.chunk
+        self._make_room()
+        first = table.store.end
+        self.journal.write_append(table, chunk, request)
+        if is_first := buffer.table is None:
+            buffer.install(table)
+        table.append(chunk, grouping)
+        buffer.receipts.record(request, (first, len(chunk.rows)))
+        if marked:
+            self._note_breaks(table, marked)
+        self._timed_out.clear()
+        if chunk.blocks or is_first:
+            self.settle()
+        self.waiters.wake()
+        return first
+
+    def _release_streams(self, table: Table, arriving: Grouping) -> None:
+        if len(arriving.names) > MAX_STREAMS:
+            raise InvalidRequest(f"one append is over the limit of {MAX_STREAMS:,} streams: send it in parts")
+        if len(names := table.store.streams.least_needed(arriving.names)):
+            self.end_streams(names)
+            self.journal.write_release(names)
+            table.store.streams.release(names)
+
+    def _note_breaks(self, table: Table, marked: Marked) -> None:
+        has_begun_to_chain = marked.chaining.kept > 0 and table.store.chaining.kept == 0
+        table.store.chaining = marked.chaining
+        if marked.cuts and not table.counted["cuts"]:
             logger.warning(
                 "buffer '%s' cuts its streams where a row does not follow from the one before, and no flag says that "
                 "the episode ended. If observations change between steps on purpose, create it with "
                 "roles={'obs': None}",
                 self.buffer.name,
             )
-        counters["cuts"] += cuts
+        table.counted["cuts"] += marked.cuts
         if has_begun_to_chain:  # After a crash, the next reset must still be seen as one.
             self.journal.write_tally()
-
-    def _finish_silent_streams(self, store: Store) -> None:
-        self._recent_ends.append(store.end)
-        silent_before = self._recent_ends[0]
-        if silent_before > self._silent_before:
-            with suppress(OutOfSpace):  # The next tick tries again.
-                self._finish_windows(store.streams.lanes_last_seen(self._silent_before, silent_before))
-                self._silent_before = silent_before
-
-    def _finish_windows(self, lanes: Array) -> None:
-        store = self.buffer.store
-        assert store is not None
-        if len(ids := store.unfinished_windows(lanes)):
-            self.journal.write_message(Kind.WINDOWS, {"ids": ids})
-            store.finish_windows(ids)
-            self.waiters.wake()
-
-    def _overwrite_rewards(self, ids: Array, chunk: Chunk) -> Reply:
-        store = self.buffer.store
-        assert store is not None
-        numbers = np.unique(ids[store.holds(ids)]) - store.base
-        old_rewards = rewards_of(store, numbers % store.slots)
-        reply = self.buffer.overwrite(ids, chunk)
-        lasts, returns = corrected_returns(store, numbers, old_rewards)
-        if len(lasts):
-            store.streams.set_returns(lasts, returns)
-            with suppress(OutOfSpace):  # The rows are safe, and the next segment starts with the statistics.
-                self.journal.write_message(Kind.RETURNS, {"lasts": lasts, "returns": returns})
-        return reply
-
-    def _draw(self, wanted: SampleRequest, count: int) -> Reply:
-        reply = self.buffer.sample(wanted, count)
-        self.history.note_batch(reply["ids"])
-        return reply
-
-    def _why_not_append(self) -> str | None:
-        return self.buffer.why_not_append() or self.journal.log.why_not_write()
-
-    def _changed(self) -> None:
-        buffer, store = self.buffer, self.buffer.store
-        if store and store.pools:
-            max_bytes = None if buffer.queue else buffer.settings.max_bytes
-            if max_bytes and (head := store.head_within(max_bytes)) > store.head:
-                buffer.evict_to(head)
-                with suppress(OutOfSpace):  # The next append notes the head too.
-                    self.journal.write(append_record(store, None) if buffer.settings.durable else [])
-            self.quota.settle(buffer)
-        self.waiters.wake()

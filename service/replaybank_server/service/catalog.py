@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import shutil
-from collections import deque
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +10,13 @@ from replaybank.protocol.errors import Conflict, NeverCreated, NotFound, OutOfSp
 from replaybank.protocol.limits import MAX_BUFFERS, MAX_PARAMETER_NAMES, checked_name
 from replaybank.protocol.schema.schema import Schema
 
+from ..core.budget import Budget, Quota
 from ..core.buffer import Buffer
-from ..core.quota import Quota
+from ..core.receipts import Receipts, RequestId
 from ..core.settings import Settings
-from ..core.storage.memory import Budget
+from ..core.tables.kinds import table_type
+from ..core.tables.queue import QueueTable
+from ..core.tables.ring import RingTable
 from ..persistence.directory import DataDirectory
 from ..persistence.journal import Journal
 from ..persistence.log import Log
@@ -24,9 +26,14 @@ from .buffer_service import BufferService
 from .disk_tasks import DiskTasks
 from .parameters import Parameters
 from .queue_service import QueueService
+from .rebuilding import Rebuild
+from .ring_service import RingService
 from .waiters import Caller, Waiters
 
 logger = logging.getLogger("replaybank")
+
+_SERVICES = {RingTable: RingService, QueueTable: QueueService}
+_NONCES = 10_000
 
 
 class Catalog:
@@ -41,35 +48,37 @@ class Catalog:
         self._data = data
         self._waiters = Waiters("the server")
         self._disk_tasks = DiskTasks()
-        self._nonces: deque[str] = deque(maxlen=1024)  # Of the latest deletions and renamings.
+        self._receipts = Receipts(_NONCES)
+        self._rebuilding: set[str] = set()
         self._has_discarded = True
         for name, folders in sorted(data.folders("buffers").items()):
             self._recover_buffer(name, folders)
         # Only now, so that what grew past the budget while serving keeps no other buffer from coming back.
         for service in self.services.values():
-            service.quota.settle(service.buffer)
+            service.quota.settle(service.buffer.table)
         for name, folders in data.folders("parameters").items():
             self._recover_parameters(name, folders[0])
 
-    def create(
+    async def create(
         self, name: str, settings: Settings, schema: Schema | None, if_exists: str, nonce: str | None
     ) -> BufferService:
-        """A repeat of the request with the same `nonce` changes nothing."""
-        self._require_readable(checked_name(name))
-        old = self.services.get(name)
-        if old and nonce and old.journal.nonce == nonce:
+        self._require_usable(checked_name(name))
+        old, request = self.services.get(name), RequestId.of_nonce(nonce, "create", name)
+        if old and self._receipts.find(request):
             return old
         if old and if_exists == "error":
             raise Conflict(f"buffer '{name}' exists: pass if_exists='resume' to keep its rows, or 'replace'")
         if old and if_exists == "resume":
-            old.resume(settings, schema)
-            return old
-        if not old and len(self.services) >= MAX_BUFFERS:
+            return await self._resume(old, settings, schema)
+        if not old and len(self.services) + len(self._rebuilding) >= MAX_BUFFERS:
             raise OutOfSpace(f"the server is at its limit of {MAX_BUFFERS} buffers")
-        buffer, quota = Buffer(name, settings), Quota(self.budget, f"buffer '{name}'")
-        quota.check_settings(buffer)
-        buffer.store = quota.make_store(buffer, schema) if schema else None
-        journal = Journal(buffer, Log(self._data.new_folder("buffers", name)), nonce, {})
+        buffer, quota = Buffer(name, settings, request), Quota(self.budget, name)
+        quota.check_settings(settings)
+        if old:
+            buffer.interrupt(old.buffer.streams_in_episodes())
+        if schema:
+            buffer.install(quota.make_table(settings, schema, buffer.base))
+        journal = Journal(buffer, Log(self._data.new_folder("buffers", name)), {})
         try:
             if old:
                 self._retire(old, Unavailable(f"buffer '{name}' was replaced: ask again"))
@@ -77,8 +86,7 @@ class Catalog:
             journal.log.close()
             shutil.rmtree(journal.log.directory)
             raise
-        quota.settle(buffer)
-        return self._host(buffer, quota, journal)
+        return self._serve(journal)
 
     def find(self, name: str) -> BufferService:
         try:
@@ -97,7 +105,8 @@ class Catalog:
         return self.services[name]
 
     def delete(self, name: str, nonce: str | None) -> None:
-        if nonce in self._nonces:
+        request = RequestId.of_nonce(nonce, "delete", name)
+        if self._receipts.find(request):
             return
         if name in self.unreadable:
             for folder in reversed(self._data.folders("buffers")[name]):
@@ -105,20 +114,20 @@ class Catalog:
             del self.unreadable[name]
         else:
             self._retire(self.find(name), NotFound(f"buffer '{name}' was deleted"))
-        if nonce:
-            self._nonces.append(nonce)
+        self._receipts.record(request)
 
     async def rename(self, name: str, to: str, *, replace: bool, nonce: str | None) -> None:
         """After any crash `to` is the whole of one of the two buffers."""
-        if nonce not in self._nonces:
+        request = RequestId.of_nonce(nonce, "rename", name)
+        if not self._receipts.find(request):
             await self._put_on_disk(self.find(name))
-        if nonce in self._nonces or name == to:
+        if self._receipts.find(request) or name == to:
             return
-        self._require_readable(checked_name(to))
+        self._require_usable(checked_name(to))
         service, old = self.find(name), self.services.get(to)
         if old and not replace:
             raise Conflict(f"buffer '{to}' exists: choose another name, or ask to replace it")
-        buffer, journal, folder = service.buffer, service.journal, service.journal.log.directory
+        journal, folder = service.journal, service.journal.log.directory
         journal.move_to(self._data.new_folder("buffers", to))
         try:
             if old:
@@ -126,15 +135,15 @@ class Catalog:
         except OutOfSpace:
             journal.move_to(folder)
             raise
-        del self.services[name]
-        service.quota.release()
-        service.waiters.dismiss(NotFound(f"buffer '{name}' was renamed to '{to}'"))
-        buffer.name, quota = to, Quota(self.budget, f"buffer '{to}'")
-        quota.settle(buffer)
-        self._host(buffer, quota, journal)
+        self._withdraw(service, NotFound(f"buffer '{name}' was renamed to '{to}'"))
+        service.quota.settle(None)
+        journal.buffer.name = to
+        if old and len(names := old.buffer.streams_in_episodes()):
+            journal.buffer.interrupt(names)
+            journal.start_afresh()
+        self._serve(journal)
         self._has_discarded = True  # Emptying those syncs the folders' names too.
-        if nonce:
-            self._nonces.append(nonce)
+        self._receipts.record(request)
 
     async def publish(self, name: str, tree: Any, least_version: int, nonce: str | None, caller: Caller) -> int:
         parameters = self.parameters.get(checked_name(name))
@@ -142,18 +151,23 @@ class Catalog:
             if len(self.parameters) >= MAX_PARAMETER_NAMES:
                 raise OutOfSpace(f"the server is at its limit of {MAX_PARAMETER_NAMES} parameter names")
             parameters = Parameters(name, self._data.new_folder("parameters", name), self.budget)
-        version = await parameters.publish(tree, least_version, nonce, caller)
+        await parameters.until_writable(caller)
+        request = RequestId.of_nonce(nonce, "publish", name)
+        if receipt := self._receipts.find(request):
+            return receipt.result[0]
+        version = parameters.publish(tree, least_version, nonce)
+        self._receipts.record(request, (version, 0))
         self.parameters[name] = parameters
         return version
 
-    async def renumber(self, name: str, least_version: int, caller: Caller) -> int:
-        parameters = self.parameters.get(checked_name(name))
-        return await parameters.renumber(least_version, caller) if parameters else 0
-
     def tick(self) -> None:
         """Call once a second."""
+        self._receipts.expire()
         for service in self.services.values():
-            service.tick()
+            try:
+                service.tick()
+            except Exception:  # It would end the server.
+                logger.exception("a bug in the upkeep of %s", service.quota.holder)
             self._disk_tasks.start(service.journal, service.waiters)
         for parameters in self.parameters.values():
             self._disk_tasks.start(parameters, parameters.waiters)
@@ -167,9 +181,33 @@ class Catalog:
             waiters.dismiss(Unavailable("the server is stopping"))
 
     async def save(self) -> None:
-        await self._disk_tasks.finish(
-            [*(service.journal for service in self.services.values()), *self.parameters.values()]
-        )
+        journals = [service.journal for service in self.services.values()]
+        await self._disk_tasks.finish([*journals, *self.parameters.values()])
+
+    async def _resume(self, service: BufferService, settings: Settings, schema: Schema | None) -> BufferService:
+        name = service.buffer.name
+        service.check_resume(settings, schema)
+        if service.buffer.table is None or settings.layout == service.buffer.settings.layout:
+            service.resume(settings, schema)
+            return service
+        await self._put_on_disk(service)
+        if self.find(name) is not service:
+            raise Unavailable(f"buffer '{name}' was replaced: ask again")
+        rebuild = Rebuild(service.journal, service.quota, settings, self._data)
+        self._rebuilding.add(name)
+        self._withdraw(service, Unavailable(f"buffer '{name}' is being rebuilt under new settings: ask again"))
+        try:
+            await rebuild.run()
+        except Exception as error:
+            if rebuild.journal is None:
+                self._note_unreadable(name, error)
+            raise
+        finally:
+            self._rebuilding.remove(name)
+            self._has_discarded = True
+            if rebuild.journal:
+                self._serve(rebuild.journal).settle()
+        return self.services[name]
 
     async def _put_on_disk(self, service: BufferService) -> None:
         """Returns with no disk task running."""
@@ -180,39 +218,52 @@ class Catalog:
         if self._disk_tasks.is_failing(service.journal):
             raise OutOfSpace(f"cannot put buffer '{service.buffer.name}' on the disk; the server's log says why")
 
-    def _host(self, buffer: Buffer, quota: Quota, journal: Journal) -> BufferService:
-        service = self.services[buffer.name] = (QueueService if buffer.queue else BufferService)(buffer, quota, journal)
+    def _serve(self, journal: Journal, *, settled: bool = True) -> BufferService:
+        buffer = journal.buffer
+        service = _SERVICES[table_type(buffer.settings)](journal, Quota(self.budget, buffer.name))
+        self.services[buffer.name] = service
+        self._receipts.record(buffer.made_by)
+        if settled:
+            service.quota.settle(buffer.table)
         self._waiters.wake()
         return service
 
+    def _withdraw(self, service: BufferService, reason: ReplayError) -> None:
+        del self.services[service.buffer.name]
+        service.waiters.dismiss(reason)
+
     def _retire(self, service: BufferService, reason: ReplayError) -> None:
         self._discard(service.journal.log.directory)
-        del self.services[service.buffer.name]
+        self._withdraw(service, reason)
         self._disk_tasks.cancel(service.journal)
         service.journal.log.close()
-        service.quota.release()
-        service.waiters.dismiss(reason)
+        service.quota.settle(None)
 
     def _discard(self, folder: Path) -> None:
         self._data.discard(folder)
         self._has_discarded = True
 
     def _recover_buffer(self, name: str, folders: list[Path]) -> None:
-        quota = Quota(self.budget, f"buffer '{name}'")
         try:
             for folder in folders:  # More than one only after a crash in the middle of a replace.
-                replay = Replay(quota)
-                if name not in self.services and (journal := recover(folder, replay)) and replay.buffer:
-                    replay.buffer.name = name  # So that a folder can be renamed.
-                    self._host(replay.buffer, quota, journal)
-                    logger.info("recovered buffer '%s' with %d rows", name, replay.buffer.size)
+                if name not in self.services and (journal := recover(folder, Replay(Quota(self.budget, name)))):
+                    journal.buffer.name = name  # So that a folder can be renamed.
+                    self._serve(journal, settled=False)
+                    logger.info("recovered buffer '%s' with %d rows", name, journal.buffer.size)
                 else:
                     self._discard(folder)
-        except Exception as error:  # Whatever is wrong with one buffer's files, the others are served.
-            quota.release()
-            advice = f"; stop the server and run `replaybank salvage {name}`" if isinstance(error, Damage) else ""
-            self.unreadable[name] = f"buffer '{name}' is not served: {error}{advice}"
-            logger.error("%s", self.unreadable[name])
+        except Exception as error:  # Whatever is wrong with one buffer, the others are served.
+            self._note_unreadable(name, error)
+
+    def _note_unreadable(self, name: str, error: Exception) -> None:
+        Quota(self.budget, name).settle(None)
+        is_bug = not isinstance(error, ReplayError | OSError)
+        story = (
+            f"a bug in replaybank stopped its recovery ({error!r}), and its files are unchanged" if is_bug else error
+        )
+        advice = f"; stop the server and run `replaybank salvage {name}`" if isinstance(error, Damage) else ""
+        self.unreadable[name] = f"buffer '{name}' is not served: {story}{advice}"
+        logger.error("%s", self.unreadable[name], exc_info=error if is_bug else None)
 
     def _recover_parameters(self, name: str, folder: Path) -> None:
         parameters = Parameters(name, folder, self.budget)
@@ -220,16 +271,23 @@ class Catalog:
             if not parameters.recover():
                 return self._discard(folder)
         except Exception as error:
-            logger.error("parameters '%s' are not served until they are published again: %s", name, error)
+            trace = None if isinstance(error, ReplayError | OSError) else error
+            logger.error(
+                "parameters '%s' are not served until they are published again: %s", name, error, exc_info=trace
+            )
             parameters = parameters.successor(self._data.new_folder("parameters", name), str(error))
+        self._receipts.record(RequestId.of_nonce(parameters.nonce, "publish", name), (parameters.version, 0))
         self.parameters[name] = parameters
 
-    def _require_readable(self, name: str) -> None:
+    def _require_usable(self, name: str) -> None:
+        if name in self._rebuilding:
+            raise Unavailable(f"buffer '{name}' is being rebuilt under new settings: ask again")
         if name in self.unreadable:
             raise Conflict(self.unreadable[name])
 
     def _absence(self, name: str) -> str:
-        self._require_readable(name)
+        self._require_usable(name)
         others = f"; there are {', '.join(sorted(self.services)[:10])}" if self.services else ""
-        others += f" and {len(self.services) - 10} more" * (len(self.services) > 10)
+        if len(self.services) > 10:
+            others += f" and {len(self.services) - 10} more"
         return f"there is no buffer '{name}'{others}"

@@ -56,7 +56,10 @@ class DiskTasks:
         try:
             await owner.keep_up(closing=closing)
             self._failing.discard(owner)
-        except (OSError, OutOfSpace) as error:
+        except Exception as error:
             if owner not in self._failing:
-                logger.error("cannot keep %s up to date, and will try again: %s", owner.log.directory, error)
+                bug = None if isinstance(error, OSError | OutOfSpace) else error
+                logger.error(
+                    "cannot keep %s up to date, and will try again: %s", owner.log.directory, error, exc_info=bug
+                )
             self._failing.add(owner)

@@ -7,8 +7,9 @@ from typing import Any
 
 from replaybank.protocol import wire
 from replaybank.protocol.errors import Conflict
+from replaybank.protocol.messages import Fetched
 
-from ..core.storage.memory import Budget
+from ..core.budget import Budget
 from ..persistence.journal import SEGMENT_BYTES
 from ..persistence.log import Log
 from ..persistence.records import Kind, record
@@ -21,7 +22,10 @@ class Parameters:
     def __init__(self, name: str, folder: Path, budget: Budget) -> None:
         self.log = Log(folder)
         self.waiters = Waiters(f"parameters '{name}'")
-        self.latest: dict[str, Any] = {"version": 0, "nonce": None}
+        self.version = 0
+        self.nonce: str | None = None  # Of the latest version, and None while there is none.
+        self._tree: Any = None
+        self._fault: str | None = None
         self._holder = f"parameter set '{name}'"
         self._name = name
         self._budget = budget
@@ -39,7 +43,8 @@ class Parameters:
             for index in (records.kinds == Kind.PARAMETERS).nonzero()[0][-1:]:
                 newest, self._segment = (records, index), self.log.number
         if newest:
-            self.latest = newest[0].message(newest[1])
+            latest = newest[0].message(newest[1])
+            self.version, self.nonce, self._tree = latest["version"], latest["nonce"], latest["tree"]
             self.nbytes = int(newest[0].sizes[newest[1]])
             self._budget.assign(self._holder, self.nbytes)
             self.log.reopen()
@@ -48,31 +53,31 @@ class Parameters:
     def successor(self, folder: Path, fault: str) -> "Parameters":
         """For a log that cannot be read. Its last version is unknown, so the next is taken from the clock."""
         fresh = Parameters(self._name, folder, self._budget)
-        fresh.latest = {"version": int(time.time() * 1000), "nonce": None, "fault": fault}
+        fresh.version, fresh._fault = int(time.time() * 1000), fault
         return fresh
 
-    def fetch(self, newer_than: int) -> dict[str, Any]:
-        if "fault" in self.latest:
-            raise Conflict(f"parameters '{self._name}' must be published again: {self.latest['fault']}")
-        version = self.latest["version"]
-        return {"version": version} | ({"tree": self.latest["tree"]} if version > max(newer_than, 0) else {})
+    def fetch(self, newer_than: int) -> Fetched:
+        if self._fault:
+            raise Conflict(f"parameters '{self._name}' must be published again: {self._fault}")
+        if self.version > max(newer_than, 0):
+            return {"version": self.version, "tree": self._tree}
+        return {"version": self.version}
 
-    async def publish(self, tree: Any, least_version: int, nonce: str | None, caller: Caller) -> int:
+    async def until_writable(self, caller: Caller) -> None:
         await self.waiters.until_clear("publish", None, self.log.why_not_write, caller)
-        if nonce is None or nonce != self.latest["nonce"]:
-            version = max(self.latest["version"] + 1, least_version)
-            self._store({"version": version, "nonce": nonce or secrets.token_hex(8), "tree": tree})
-        return self.latest["version"]
 
-    async def renumber(self, least_version: int, caller: Caller) -> int:
+    def publish(self, tree: Any, least_version: int, nonce: str | None) -> int:
+        self._store(max(self.version + 1, least_version), nonce or secrets.token_hex(8), tree)
+        return self.version
+
+    def renumber(self, least_version: int) -> int:
         """For when this server has lost versions that its actors still hold, and has given out lower ones since."""
-        await self.waiters.until_clear("publish", None, self.log.why_not_write, caller)
-        if "tree" in self.latest and self.latest["version"] < least_version:
-            self._store(self.latest | {"version": least_version})
-        return self.latest["version"]
+        if self.nonce and self.version < least_version:
+            self._store(least_version, self.nonce, self._tree)
+        return self.version
 
-    def _store(self, latest: dict[str, Any]) -> None:
-        payload = wire.encode(latest)
+    def _store(self, version: int, nonce: str, tree: Any) -> None:
+        payload = wire.encode({"version": version, "nonce": nonce, "tree": tree})
         wire.require_decodable(payload)
         self._budget.check(self._holder, size := sum(map(len, payload)))
         if self.log.sizes.get(self.log.number, SEGMENT_BYTES) >= SEGMENT_BYTES:
@@ -80,7 +85,8 @@ class Parameters:
         else:
             self.log.write(record(Kind.PARAMETERS, payload))
         self._budget.assign(self._holder, size)
-        self.latest, self.nbytes, self._segment = latest, size, self.log.number
+        self.version, self.nonce, self._tree, self._fault = version, nonce, tree, None
+        self.nbytes, self._segment = size, self.log.number
 
     async def keep_up(self, *, closing: bool = False) -> None:
         if self.log.sizes:

@@ -1,84 +1,108 @@
-"""A queue as a service: its readers, and their acknowledgements."""
+"""A queue as a service: its learners, and their acknowledgements."""
 
 from contextlib import suppress
+from typing import cast
 
-import numpy as np
-
-from replaybank.protocol.errors import InvalidRequest, OutOfSpace
+from replaybank.protocol.errors import Conflict, InvalidRequest, OutOfSpace
+from replaybank.protocol.limits import MAX_READERS
+from replaybank.protocol.messages import Info, Rows
 from replaybank.protocol.rows.chunk import Chunk
 
-from ..core.buffer import SampleRequest
-from ..core.deliveries import Turn
-from ..core.readers.fields import Reply
-from ..core.tables.queue import Queue, joined
-from ..persistence.records import Kind
-from .buffer_service import ANYBODY, BufferService
+from ..core.tables.leases import Lease
+from ..core.tables.queue import Acknowledgement, QueueTable, check_options
+from ..core.tables.table import SampleRequest
+from .buffer_service import BufferService
+from .deliveries import Turn
 from .waiters import Caller
 
 
 class QueueService(BufferService):
     @property
-    def queue(self) -> Queue:
-        assert self.buffer.queue is not None
-        return self.buffer.queue
+    def table(self) -> QueueTable | None:
+        return cast("QueueTable | None", self.buffer.table)
 
-    async def sample(self, wanted: SampleRequest, caller: Caller, turn: Turn = ANYBODY) -> Reply:
-        """Reader 0 has nobody to repeat its request, so its batch is not kept."""
-        reader, sequence, ahead = turn
-        if ahead:
+    async def sample(self, request: SampleRequest, caller: Caller, turn: Turn) -> Rows:
+        """Asking for a batch acknowledges the one before."""
+        if turn.in_flight:
             raise InvalidRequest(f"buffer '{self.buffer.name}' is a queue, so it has no prefetch: open it again")
-
-        def obstacle() -> str | None:
-            self.buffer.readers.require_open(reader)
-            return None if self.queue.repeat(reader, sequence) else self.buffer.why_not_sample(wanted)
-
-        if reader and reader not in self.queue.leases and self.queue.leases:
-            self.quota.check_new_reader()
-        if obstacle():
-            self._acknowledge(reader, sequence - 1, closing=False)
-            await self.waiters.until_clear("sample", wanted, obstacle, caller)
-        caller.check_room(self.buffer.reply_bytes(wanted.batch_size))
-        reply = self.queue.repeat(reader, sequence) or self._take(wanted, reader, sequence)
+        if self._why_not_sample(request, turn):
+            self._acknowledge(turn.learner, turn.sequence - 1, "done")
+            await self._wait_to_sample(request, lambda: self._why_not_sample(request, turn), caller)
+        table = self.table
+        assert table is not None
+        caller.check_room(request.batch_size * table.store.schema.raw_bytes)
+        if lease := self._repeated(table, turn):
+            rows = table.read_lease(lease, request.reply_limit)
+        else:
+            taking = table.plan_take(request.batch_size, request.options.get("min_version"))
+            rows = table.read_taken(taking, request.reply_limit)
+            self.journal.write_take(taking, turn.learner, turn.sequence)
+            table.take(taking, turn.learner, turn.sequence)
+            self.history.note_batch(rows["per_row"]["ids"], table.store.end)
+        rows["generation"], rows["leased"] = self.buffer.generation, True
         self.waiters.wake()
-        return reply
+        return rows
 
-    def close_reader(self, reader: int, sequence: int) -> None:
-        self._acknowledge(reader, sequence, closing=True)
-        super().close_reader(reader, sequence)
+    def close_learner(self, learner: int, sequence: int) -> None:
+        self._acknowledge(learner, sequence, "closing")
+        self._deliveries.close(learner, sequence)
+        self.waiters.wake()
 
-    def acknowledge_revocably(self, reader: int, sequence: int) -> None:
-        if reader in self.queue.leases:
-            self.journal.write_message(Kind.ACKNOWLEDGE, {"reader": reader, "sequence": sequence, "revocable": True})
-            self.queue.acknowledge_revocably(reader, sequence)
+    def acknowledge_revocably(self, learner: int, sequence: int) -> None:
+        self._acknowledge(learner, sequence, "revocable")
 
     def tick(self) -> None:
-        super().tick()
-        for reader in self.queue.expired():
+        for learner, sequence in self.table.expired() if self.table else ():
             with suppress(OutOfSpace):
-                self._acknowledge(reader, 0, closing=True)
-        self.queue.drop_old_revocable()
-        self.quota.settle(self.buffer)
+                self._acknowledge(learner, sequence, "closing")
+        super().tick()
 
-    def _store(self, chunk: Chunk, writer: int, sequence: int) -> Reply:
-        if self.buffer.is_clogged:
-            self._drop_stale_rows()
-        return super()._store(chunk, writer, sequence)
+    def describe(self) -> Info:
+        info = super().describe()
+        return info | {"unacknowledged": info["unacknowledged"] or 0}
 
-    def _acknowledge(self, reader: int, sequence: int, *, closing: bool) -> None:
-        if reader in self.queue.leases or (closing and reader in self.queue.revocable):
-            self.journal.write_message(Kind.ACKNOWLEDGE, {"reader": reader, "sequence": sequence, "closing": closing})
-            self.queue.acknowledge(reader, sequence, closing=closing)
+    def _why_not_sample(self, request: SampleRequest, turn: Turn) -> str | None:
+        self._deliveries.require_open(turn.learner)
+        if table := self.table:
+            return None if self._repeated(table, turn) else table.why_too_few(request)
+        settings = self.buffer.settings
+        check_options(settings, request)
+        return settings.describe_lack(0, settings.rows_needed_for(request.batch_size))
+
+    def _repeated(self, table: QueueTable, turn: Turn) -> Lease | None:
+        """The batch that this request got before. None if it is new, and there is room for it."""
+        lease = table.leases.get(turn.learner)
+        if lease is None and turn.learner and table.leases:
+            if len(table.leases) >= MAX_READERS:
+                raise OutOfSpace(f"over the limit of {MAX_READERS:,} readers of one queue: close those that are done")
+            if self.quota.budget.used > self.quota.budget.limit:
+                raise OutOfSpace(
+                    f"unacknowledged batches fill the server's --max-memory: close readers of {self.quota.holder}"
+                )
+        if lease is None or turn.sequence > lease.sequence:
+            return None
+        if turn.sequence < lease.sequence or lease.is_revocable or not lease.rows:
+            raise Conflict(f"batch {turn.sequence} of this reader was acknowledged already")
+        return lease
+
+    def _acknowledge(self, learner: int, sequence: int, how: Acknowledgement) -> None:
+        if self.table and learner in self.table.leases:
+            self.journal.write_acknowledgement(learner, sequence, how)
+            self.table.acknowledge(learner, sequence, how)
             self.waiters.wake()
 
-    def _drop_stale_rows(self) -> None:
-        """By taking all the others for no reader, which leaves them at the front."""
-        self._take(SampleRequest(self.buffer.size + 1, min_version=self.buffer.starved_bound), None, 0)
+    def _admit(self, chunk: Chunk, may_hold_nan: bool) -> Chunk:
+        if len(chunk) > (capacity := self.buffer.settings.capacity):
+            raise InvalidRequest(
+                f"{len(chunk)} rows at once are more than queue '{self.buffer.name}' holds: {capacity}"
+            )
+        return super()._admit(chunk, may_hold_nan)
 
-    def _take(self, wanted: SampleRequest, reader: int | None, sequence: int) -> Reply:
-        plan = self.buffer.plan_take(wanted)
-        taking = {"count": wanted.batch_size, "min_version": wanted.min_version, "reader": reader, "sequence": sequence}
-        self.journal.write_message(Kind.TAKE, taking)
-        self.buffer.take(plan, reader, sequence)
-        if reader is not None:
-            self.history.note_batch(np.concatenate([part["ids"] for part in plan.parts]))
-        return joined(plan.parts)
+    def _make_room(self) -> None:
+        """A full queue lets an append in only for learners who find its rows too old. Those rows go."""
+        table = self.table
+        if table and table.is_clogged:
+            bound = min(request.options["min_version"] or 0 for request in self._starved())
+            fresh = table.plan_take(table.size + 1, bound)
+            self.journal.write_keep_only(fresh)
+            table.keep_only(fresh)

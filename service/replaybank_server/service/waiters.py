@@ -89,12 +89,14 @@ class Waiters:
                 del self._lines[call, condition]
             asyncio.get_running_loop().call_soon(self.wake)
 
+    def conditions(self, call: str) -> list[Any]:
+        return [condition for waiting_call, condition in self._lines if waiting_call == call]
+
     def wake(self) -> None:
         """Call after any change that may have removed an obstacle."""
         if not self._lines:
             return
-        # Appends last: whether they may go depends on what the samples lack.
-        for _, line in sorted(self._lines.items(), key=lambda item: item[0][0] == "append"):
+        for line in self._lines.values():
             first = next(iter(line))
             if not first.woken.done() and first.may_go():
                 first.woken.set_result(None)

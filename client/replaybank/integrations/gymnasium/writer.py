@@ -1,12 +1,11 @@
 """The row that `Record` writes, and a buffer handle that knows what a first step cannot show of it."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from ...buffer import Buffer
-from ...calls.rows import BufferCalls
-from ...net.retry import Reply
 from ...protocol.schema.field import Field, infer_field
 from ...protocol.schema.schema import Schema
 from .infos import InfoKeys
@@ -36,26 +35,13 @@ def with_known_fields(buffer: Buffer, observation: Form, action: Form, info_keys
         if default is not None and not isinstance(default, tuple):
             name = ".".join(map(str, ("info", *path)))
             least_dtypes[name] = infer_field(default, name, batched=False).dtype
-    return Buffer(buffer._driver, _KnowingCalls(buffer._calls.summary, buffer._calls.shards, varying, least_dtypes))
+    return buffer._proposing(partial(_amended, varying, least_dtypes))
 
 
-class _KnowingCalls(BufferCalls):
-    def __init__(
-        self, summary: Reply, shards: int, varying: dict[str, Field], least_dtypes: dict[str, np.dtype[Any]]
-    ) -> None:
-        super().__init__(summary, shards)
-        self._varying, self._least_dtypes = varying, least_dtypes
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _KnowingCalls, (self.summary, self.shards, self._varying, self._least_dtypes)
-
-    def schema_for(self, tree: Any, *, batched: bool) -> Schema:
-        if self.schema is not None:
-            return self.schema
-        inferred = super().schema_for(tree, batched=batched)
-        fields = inferred.fields | self._varying
-        for name, least in self._least_dtypes.items():
-            field = fields.get(name)
-            if field is not None and not field.text:
-                fields[name] = Field(field.describe()["shape"], np.promote_types(field.dtype, least))
-        return Schema(fields, inferred.paths)
+def _amended(varying: dict[str, Field], least_dtypes: dict[str, np.dtype[Any]], inferred: Schema) -> Schema:
+    fields = inferred.fields | varying
+    for name, least in least_dtypes.items():
+        field = fields.get(name)
+        if field is not None and not field.text:
+            fields[name] = Field(field.describe()["shape"], np.promote_types(field.dtype, least))
+    return Schema(fields, inferred.paths)

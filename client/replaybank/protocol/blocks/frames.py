@@ -3,7 +3,7 @@
 import math
 import struct
 import threading
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import cramjam
 import numpy as np
@@ -75,7 +75,10 @@ class Stack(NamedTuple):
 
 
 def stack_of(shape: tuple[int, ...]) -> Stack | None:
-    """How a uint8 field splits, from its shape alone. A poor guess costs memory, never correctness."""
+    """How a new uint8 field splits, from its shape alone. A poor guess costs memory, never correctness.
+
+    Storage format 1 did not record the result, so its migration must keep this rule if a better one replaces it.
+    """
     size = math.prod(shape)
     if size < _MIN_FIELD_BYTES:
         return None
@@ -88,6 +91,14 @@ def stack_of(shape: tuple[int, ...]) -> Stack | None:
         if frame_bytes % pieces == 0 and frame_bytes // pieces <= _MAX_FRAME_BYTES:
             return Stack(size // (frame_bytes // pieces * inner), frame_bytes // pieces, inner)
     return None
+
+
+def checked_stack(sizes: Any, field_bytes: int) -> Stack:
+    match sizes:
+        case [int(outer), int(frame_bytes), int(inner)] if min(sizes) > 0 and math.prod(sizes) == field_bytes:
+            if _MIN_FRAME_BYTES <= frame_bytes <= _MAX_FRAME_BYTES and inner <= _MAX_CHANNELS:
+                return Stack(outer, frame_bytes, inner)
+    raise InvalidRequest("a packed schema's frames do not make up their field")
 
 
 def lz4_header(frame_bytes: int) -> bytes:

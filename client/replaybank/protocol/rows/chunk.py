@@ -55,6 +55,10 @@ class Chunk:
         """By their groups' `frame_bytes`."""
         return {group.frame_bytes: table for group, table in zip(self.schema.groups, self.blocks, strict=True)}
 
+    def select(self, chosen: Array | slice) -> "Chunk":
+        """Some of the rows, with all the blocks."""
+        return Chunk(self.schema, self.rows[chosen], self.blocks)
+
     def column(self, name: str) -> Array:
         return self.rows.view(self.schema.record)[name + "."][:, 0]
 
@@ -64,13 +68,13 @@ class Chunk:
     def to_message(self) -> dict[str, Any]:
         message: dict[str, Any] = {"schema": self.schema.encoded, "rows": self.rows}
         if self.blocks:
-            message["sheets"] = [table.to_message() for table in self.blocks]
+            message["blocks"] = [table.to_message() for table in self.blocks]
         return message
 
     @classmethod
     def from_message(cls, message: dict[str, Any]) -> "Chunk":
         """Checks the form. The blocks' content is left to the server."""
-        encoded, rows, blocks = message.get("schema"), message.get("rows"), message.get("sheets", [])
+        encoded, rows, blocks = message.get("schema"), message.get("rows"), message.get("blocks", [])
         if type(encoded) is not bytes or type(rows) is not np.ndarray or type(blocks) is not list:
             raise InvalidRequest("a packed chunk needs 'schema' and 'rows'")
         schema = decode_schema(encoded)

@@ -8,10 +8,11 @@ import numpy as np
 
 from ..arrays import Array
 from ..blocks.frames import decode_frames
-from ..schema.schema import Column, Schema, decode_schema
+from ..messages import Blocks
+from ..schema.schema import Column, Group, Schema
 
 # A smaller column is copied, so that keeping it does not keep the whole reply alive.
-_VIEW_BYTES = 2**18
+VIEW_BYTES = 2**18
 
 
 class Layout(NamedTuple):
@@ -26,10 +27,10 @@ class Layout(NamedTuple):
 class Placed(NamedTuple):
     column: Column
     start: int
-    leading: tuple[int, ...]
+    shape: tuple[int, ...]
 
     def view(self, data: Array) -> Array:
-        return np.ndarray(self.leading + self.column.shape, self.column.dtype, data, self.start)
+        return np.ndarray(self.shape, self.column.dtype, data, self.start)
 
 
 @functools.lru_cache(maxsize=256)
@@ -38,37 +39,24 @@ def place_columns(layout: Layout) -> tuple[dict[str, Placed], int]:
     placed, start = {}, 0
     for name, column in layout.schema.columns.items():
         leading = (layout.rows, layout.length) if layout.length and name not in layout.first_only else (layout.rows,)
-        placed[name] = Placed(column, start, leading)
+        placed[name] = Placed(column, start, leading + column.shape)
         start += math.prod(leading) * column.size
     return placed, start
 
 
-def layout_of(reply: dict[str, Any]) -> Layout:
-    schema = decode_schema(reply["schema"])
-    if "step_ids" not in reply:
-        return Layout(schema, len(reply["ids"]))
-    return Layout(schema, len(reply["ids"]), reply["step_ids"].shape[1], tuple(reply["first_only"]))
-
-
-def read_columns(layout: Layout, reply: dict[str, Any]) -> dict[str, Any]:
-    """A reply's values by field name."""
-    data, placed = reply["columns"], place_columns(layout)[0]
-    values: dict[str, Any] = {name: owned(place.view(data)) for name, place in placed.items()}
-    for group, table in zip(layout.schema.groups, reply.get("sheets", ()), strict=True):
-        if not group.frame_bytes:
-            starts = np.concatenate([[0], table["sizes"].cumsum(dtype=np.int64)])
-            values |= {c.name: values_at(table["raw"], starts, values[c.name], c) for c in group.columns}
-            continue
-        if "lz4" in table:
-            frames = decode_frames(table["lz4"], table["keys"], group.frame_bytes)
-        else:
-            frames = table["raw"].reshape(-1, group.frame_bytes)
-        numbers = np.concatenate([values[column.name].reshape(-1) for column in group.columns])
-        in_order = (
-            "raw" in table and len(numbers) == len(frames) and bool((numbers == np.arange(1, len(frames) + 1)).all())
-        )
-        values |= {c.name: frames_at(frames, values[c.name], c, in_order=in_order) for c in group.columns}
-    return values
+def read_blocks(group: Group, blocks: Blocks, numbers: dict[str, Array]) -> dict[str, Any]:
+    """The values of a group's fields, from the `numbers` that stand for them in the columns."""
+    data, index = blocks["data"], blocks["index"]
+    if blocks["coding"] == "raw":
+        frames = data.reshape(-1, group.frame_bytes)
+        used = np.concatenate([numbers[column.name].reshape(-1) for column in group.columns])
+        in_order = np.array_equal(used, np.arange(1, len(frames) + 1))
+    elif blocks["coding"] == "lz4":
+        frames, in_order = decode_frames(data, index, group.frame_bytes), False
+    else:
+        starts = np.concatenate([[0], index.cumsum(dtype=np.int64)])
+        return {column.name: values_at(data, starts, numbers[column.name], column) for column in group.columns}
+    return {column.name: frames_at(frames, numbers[column.name], column, in_order=in_order) for column in group.columns}
 
 
 def frames_at(frames: Array, numbers: Array, column: Column, *, in_order: bool = False) -> Array:
@@ -96,4 +84,4 @@ def values_at(data: Array, starts: Array, numbers: Array, column: Column) -> lis
 
 
 def owned(view: Array) -> Array:
-    return view if view.nbytes >= _VIEW_BYTES and view.flags.writeable else view.copy()
+    return view if view.nbytes >= VIEW_BYTES and view.flags.writeable else view.copy()

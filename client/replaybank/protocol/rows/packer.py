@@ -161,7 +161,7 @@ def count_rows(value: Any, name: str) -> int:
 
 
 def _quick_packers(column: Column) -> dict[type, Callable[[Any], bytes]]:
-    """By a value's type, a way through `struct` that gives what `cast` would, or else raises by packing nothing."""
+    """By a value's type, a way through `struct` that gives what `cast` would, or else raises `struct.error`."""
     dtype, shape = column.dtype, column.shape
     if column.pooled or (shape and (dtype.kind != "f" or len(shape) > 1 or shape[0] > _SHORT_VECTOR)):
         return {}
@@ -169,13 +169,19 @@ def _quick_packers(column: Column) -> dict[type, Callable[[Any], bytes]]:
     pack = struct.Struct(f"<{shape[0] if shape else 1}{code}").pack
 
     def small_integer(value: int) -> bytes:
-        return pack(value) if abs(value) <= 2048 else pack()  # Even float16 holds these exactly.
+        if abs(value) > 2048:  # Up to here even float16 is exact.
+            raise struct.error
+        return pack(value)
 
     def floats(values: list[Any]) -> bytes:
-        return pack(*values) if set(map(type, values)) == {float} else pack()
+        if set(map(type, values)) != {float}:
+            raise struct.error
+        return pack(*values)
 
     def float_array(array: Array) -> bytes:
-        return pack(*array.tolist()) if array.dtype.char in "efd" and array.shape == shape else pack()
+        if array.dtype.char not in "efd" or array.shape != shape:
+            raise struct.error
+        return pack(*array.tolist())
 
     if shape:
         return {list: floats, np.ndarray: float_array} if shape[0] else {}

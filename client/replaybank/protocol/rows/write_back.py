@@ -36,7 +36,7 @@ def pack_write_back(schema: Schema | None, ids: Array, rows: Any) -> tuple[Array
     packer, ids = Packer(part), ids.reshape(-1)
     chunk = packer.chunk(packer.pack_rows(values, len(ids)))
     real = ids != PADDING
-    return (ids, chunk) if real.all() else (ids[real], Chunk(part, chunk.rows[real], chunk.blocks))
+    return (ids, chunk) if real.all() else (ids[real], chunk.select(real))
 
 
 @functools.lru_cache(maxsize=64)
@@ -44,4 +44,5 @@ def part_of(schema: Schema, names: tuple[str, ...]) -> Schema:
     for name in names:
         if name not in schema.fields:
             raise InvalidRequest(f"field '{name}' is not in the schema; the buffer stores {', '.join(schema.fields)}")
-    return Schema({name: schema.fields[name] for name in names}, schema.paths)
+    stacks = {name: schema.stacks[name] for name in names if name in schema.stacks}
+    return Schema({name: schema.fields[name] for name in names}, schema.paths, stacks)

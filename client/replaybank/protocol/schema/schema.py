@@ -9,7 +9,7 @@ import msgpack
 import numpy as np
 
 from .. import wire
-from ..blocks.frames import Stack, stack_of
+from ..blocks.frames import Stack, checked_stack, stack_of
 from ..containers import unwrapped
 from ..errors import InvalidRequest
 from ..limits import MAX_FIELDS, MAX_ROW_BYTES, format_size
@@ -50,9 +50,14 @@ class Group(NamedTuple):
 
 
 class Schema:
-    """Immutable. Two schemas are the same if their `encoded` bytes are."""
+    """Immutable. Two schemas are the same if their `encoded` bytes are.
 
-    def __init__(self, fields: Mapping[str, Field], paths: Mapping[str, Any]) -> None:
+    `stacks` says how fields are cut into frames. Only a new schema works that out; any other is told.
+    """
+
+    def __init__(
+        self, fields: Mapping[str, Field], paths: Mapping[str, Any], stacks: Mapping[str, Stack] | None = None
+    ) -> None:
         if not 0 < len(fields) <= MAX_FIELDS:
             raise InvalidRequest(f"a row needs 1 to {MAX_FIELDS} fields, not {len(fields)}")
         self.fields = dict(fields)
@@ -61,11 +66,12 @@ class Schema:
         self.raw_bytes = sum(field.nbytes for field in fields.values() if not field.varies)
         if self.raw_bytes > MAX_ROW_BYTES:
             raise InvalidRequest(f"a row of {format_size(self.raw_bytes)} is over the limit of 1 GiB")
-        self.columns = _lay_out(self.fields)
+        self.stacks = _choose_stacks(self.fields) if stacks is None else dict(stacks)
+        self.columns = _lay_out(self.fields, self.stacks)
         self.groups = _group(self.columns)
         self.used_bytes = sum(column.size for column in self.columns.values())
         self.width = -(-self.used_bytes // 8) * 8
-        self.encoded: bytes = msgpack.packb(self.describe())
+        self.encoded: bytes = encode_schema(self.describe(), self.stacks)
         self._pick = self.structure.picker(self.columns)
         self._varying = [place for place, column in enumerate(self.columns.values()) if column.field.varies]
 
@@ -91,8 +97,8 @@ class Schema:
         return cls(fields, _paths(leaves))
 
     @classmethod
-    def parse(cls, description: Any) -> "Schema":
-        """The inverse of `describe`."""
+    def parse(cls, description: Any, stacks: Any = None) -> "Schema":
+        """The inverse of `describe`, with `stacks` as plain data."""
         if not isinstance(description, dict):
             raise InvalidRequest("a schema maps each field's name to its dtype and shape")
         fields = {}
@@ -103,7 +109,8 @@ class Schema:
                 fields[name] = Field(entry.get("shape", ()), str(entry["dtype"]))
             except InvalidRequest as error:
                 raise InvalidRequest(f"schema entry {name!r}: {error}") from None
-        return cls(fields, {name: entry.get("path") for name, entry in description.items()})
+        paths = {name: entry.get("path") for name, entry in description.items()}
+        return cls(fields, paths, None if stacks is None else _checked_stacks(stacks, fields))
 
     def describe(self) -> dict[str, dict[str, Any]]:
         """Plain data. A field has a `path` only where its dotted name does not tell the structure."""
@@ -119,7 +126,8 @@ class Schema:
     def with_float_reward(self, reward: str) -> "Schema":
         """A first reward of 0 must not make the field an integer."""
         floats = {name: Field(self.fields[name].describe()["shape"], "float32") for name in self.under(reward)}
-        return Schema(self.fields | {name: floats[name] for name in floats if not self.fields[name].text}, self.paths)
+        fields = self.fields | {name: floats[name] for name in floats if not self.fields[name].text}
+        return Schema(fields, self.paths, {name: stack for name, stack in self.stacks.items() if name not in floats})
 
     def leaves(self, tree: Any) -> Leaves:
         """As `flatten`, but a tuple in the place of a field is its value, and a namedtuple can stand for a dict."""
@@ -168,11 +176,25 @@ def _paths(leaves: Leaves) -> dict[str, Path]:
     return {name: path for name, (path, _) in leaves.items()}
 
 
-def _lay_out(fields: dict[str, Field]) -> dict[str, Column]:
+def _can_be_cut(field: Field) -> bool:
+    return field.dtype == np.uint8 and not field.varies
+
+
+def _choose_stacks(fields: dict[str, Field]) -> dict[str, Stack]:
+    return {name: stack for name, field in fields.items() if _can_be_cut(field) and (stack := stack_of(field.shape))}
+
+
+def _checked_stacks(stacks: Any, fields: dict[str, Field]) -> dict[str, Stack]:
+    if not isinstance(stacks, dict) or not all(name in fields and _can_be_cut(fields[name]) for name in stacks):
+        raise InvalidRequest("a packed schema cuts something into frames that is no image")
+    return {name: checked_stack(stacks[name], field.nbytes) for name, field in fields.items() if name in stacks}
+
+
+def _lay_out(fields: dict[str, Field], stacks: dict[str, Stack]) -> dict[str, Column]:
     """Widest elements first: then every column is aligned without padding, in a row and in a reply."""
     unplaced = []
     for name, field in fields.items():
-        stack = stack_of(field.shape) if field.dtype == np.uint8 and not field.varies else None
+        stack = stacks.get(name)
         if stack or field.varies:
             shape = (stack.frames,) if stack else ()
             unplaced.append(Column(name, field, 0, 4 * (stack.frames if stack else 1), _REFERENCE, shape, stack))
@@ -199,7 +221,14 @@ def _group(columns: dict[str, Column]) -> list[Group]:
     return groups
 
 
+def encode_schema(description: Any, stacks: Any) -> bytes:
+    return msgpack.packb([description, stacks])
+
+
 @functools.lru_cache(maxsize=256)
 def decode_schema(encoded: bytes) -> Schema:
     """The inverse of `Schema.encoded`. Cached, so that every message can carry its schema at almost no cost."""
-    return Schema.parse(wire.unpack(encoded))
+    match wire.unpack(encoded):
+        case [description, dict() as stacks]:
+            return Schema.parse(description, stacks)
+    raise InvalidRequest("a packed schema is its fields, and how they are cut into frames")

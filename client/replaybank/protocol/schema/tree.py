@@ -129,6 +129,7 @@ class Structure:
             if branch:
                 raise InvalidRequest(f"field '{name_of(path)}' has other fields inside it")
             parent[path[-1]] = name_of(path)
+        self._is_flat = all(type(node) is str for node in self._root.values())
 
     def picker(self, names: Iterable[str]) -> Callable[[Any], Sequence[Any] | None]:
         """A quick way to the named leaves of a tree with exactly these branches. It gives None for any other tree."""
@@ -174,6 +175,8 @@ class Structure:
 
     def fill(self, values: Mapping[str, Any]) -> dict[Any, Any]:
         """The tree with `values[name]` at each leaf."""
+        if self._is_flat:
+            return {key: values[name] for key, name in self._root.items()}
         return _filled(self._root, values)
 
 

@@ -9,6 +9,7 @@ import numpy as np
 from replaybank.protocol.arrays import as_array, cast, checked_dtype, checked_priorities
 from replaybank.protocol.errors import InvalidRequest
 from replaybank.protocol.limits import MAX_NESTING
+from replaybank.protocol.messages import Append
 from replaybank.protocol.rows.chunk import Chunk
 from replaybank.protocol.rows.stream_keys import CUT, named_key
 from replaybank.protocol.schema.field import checked_shape
@@ -17,7 +18,6 @@ from replaybank.protocol.schema.schema import Schema
 from replaybank.protocol.schema.tree import flatten
 
 from ...core.buffer import Buffer
-from .. import messages
 
 _ARRAY_KEYS = {"dtype", "shape", "data"}
 
@@ -64,18 +64,19 @@ def plain_tree(node: Any, depth: int = 0) -> Any:
     return [plain_tree(item, depth + 1) for item in node] if isinstance(node, list) else node
 
 
-def plain_append(buffer: Buffer, request: messages.Append) -> Chunk:
-    if request.rows is None:
+def plain_append(buffer: Buffer, message: Append) -> Chunk:
+    priorities, stream, cut = message.get("priorities"), message.get("stream"), message.get("cut")
+    if message.get("rows") is None:
         raise InvalidRequest("an append needs 'rows'")
-    values = plain_fields(request.rows)
+    values = plain_fields(message["rows"])
     schema = buffer.schema or Schema(first_schema(values, buffer.settings.roles, batched=True).fields, {})
     chunk = buffer.pack(schema, values)
-    if request.priorities is not None:
-        chunk.priorities[:] = checked_priorities(plain_array(request.priorities, "priorities"), len(chunk))
-    for name, flags in (("stream", request.stream), ("cut", request.cut)):
-        if isinstance(flags, list) and (len(flags) != len(chunk) or request.stream is None):
+    if priorities is not None:
+        chunk.priorities[:] = checked_priorities(plain_array(priorities, "priorities"), len(chunk))
+    for name, entries in (("stream", stream), ("cut", cut)):
+        if isinstance(entries, list) and (len(entries) != len(chunk) or stream is None):
             raise InvalidRequest(f"'{name}' needs one entry for each of the {len(chunk)} rows, and 'cut' a 'stream'")
-    if request.stream is not None:
-        keys = named_key(request.stream) if isinstance(request.stream, str) else list(map(named_key, request.stream))
-        chunk.streams[:] = np.array(keys, np.int64) | np.array(request.cut or 0) * CUT
+    if stream is not None:
+        keys = named_key(stream) if isinstance(stream, str) else list(map(named_key, stream))
+        chunk.streams[:] = np.array(keys, np.int64) | np.array(cut or 0) * CUT
     return chunk

@@ -39,11 +39,8 @@ class Allowance:
     def __init__(self, limit: int) -> None:
         self._limit = limit
         self._held = 0
+        self.is_crowded = False
         self._line: deque[tuple[int, asyncio.Future[None]]] = deque()
-
-    @property
-    def is_crowded(self) -> bool:
-        return self._held > self._limit // 2
 
     async def reserve(self, size: int) -> None:
         """Waits for room, in order. Meanwhile the body stays with its sender."""
@@ -58,6 +55,7 @@ class Allowance:
             if not turn.done():
                 self._held += size
                 turn.set_result(None)
+        self.is_crowded = self._held > self._limit // 2
 
 
 class Traffic:

@@ -1,5 +1,6 @@
 """One request, from its bytes to its reply's."""
 
+import logging
 from time import perf_counter
 from typing import Any
 from urllib.parse import parse_qs
@@ -8,17 +9,19 @@ from pydantic import ValidationError
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from replaybank.protocol.errors import InvalidRequest, ReplayError, Unavailable
+from replaybank.protocol.errors import InvalidRequest, ReplayError, ServerFault, Unavailable
 from replaybank.protocol.limits import format_size
-from replaybank.protocol.wire import Bytes
+from replaybank.protocol.wire import Bytes, mismatch
 
 from ...core.settings import RoleNames
 from ...service.catalog import Catalog
-from ..formats.codecs import JSON, Codec, codec_named
-from ..monitoring.timings import Timings
-from ..routes import BUFFER, Context, Route
+from ..formats.codecs import JSON, PACKED, Codec, codec_named
 from .access import Headers
 from .backpressure import LARGE_BYTES, Traffic
+from .route import BUFFER, Context, Route
+from .timings import Timings
+
+logger = logging.getLogger("replaybank")
 
 
 class Parts(Response):
@@ -47,12 +50,9 @@ class Parts(Response):
             self._traffic.reply_bytes -= self._size
 
 
-def reply_codec(headers: Headers) -> Codec:
-    return codec_named(headers.get(b"accept")) or codec_named(headers.get(b"content-type")) or JSON
-
-
 def refusal(error: ReplayError, headers: Headers) -> Parts:
-    codec, message = reply_codec(headers), str(error)[:2000].encode(errors="replace").decode()
+    codec = codec_named(headers.get(b"accept")) or codec_named(headers.get(b"content-type")) or JSON
+    message = str(error)[:2000].encode(errors="replace").decode()
     reply = Parts(error.status, codec, codec.encode({"error": type(error).__name__, "message": message}))
     if error.status == 401:
         reply.raw_headers.append((b"www-authenticate", b'Basic realm="replaybank: the token is the password"'))
@@ -66,27 +66,28 @@ class RequestHandler:
         self._traffic = Traffic(max(2 * catalog.max_body, catalog.budget.limit // 16))
 
     async def answer(self, route: Route, name: str, scope: Scope, headers: Headers, receive: Receive) -> Parts:
-        started = perf_counter()
-        codec, traffic, reserved = reply_codec(headers), self._traffic, 0
+        started, traffic, reserved = perf_counter(), self._traffic, 0
         allowance = traffic.appends if route.yields else traffic.others
         sent_as = codec_named(headers.get(b"content-type"))
+        codec = codec_named(headers.get(b"accept")) or sent_as or JSON
         limit = min(self._catalog.max_body, sent_as.body_limit) if sent_as else self._catalog.max_body
         try:
+            if sent_as and sent_as.decode is PACKED.decode and sent_as is not PACKED:
+                raise InvalidRequest(mismatch(sent_as.media_type.decode("latin-1"), "client", "server"), 415)
             size = limit if b"transfer-encoding" in headers else int(headers.get(b"content-length", 0))
-            self._check_size(route, size, limit)
+            if size > limit:
+                raise self._too_large(route, size, limit)
             if size >= LARGE_BYTES:
                 await allowance.reserve(size)
                 reserved = size
             body = await self._read_body(route, receive, limit)
             if route.yields:
                 await traffic.append_gate.enter()
-            try:
-                request = route.message.model_validate(_content(route, scope, headers, sent_as, body))
-            except ValidationError as error:
-                raise InvalidRequest(_explain(error)) from None
-            reply = await route.handler(Context(self._catalog, name, codec, receive, traffic), request)
+            message = _checked_message(route, scope, headers, sent_as, body)
+            reply = await route.handler(Context(self._catalog, name, codec, receive, traffic), message)
             return Parts(200, codec, codec.encode(reply), traffic)
-        except ReplayError as error:
+        except Exception as caught:
+            error = caught if isinstance(caught, ReplayError) else _report_bug(route, caught)
             self.timings.refusals[route.handler.__name__, type(error).__name__] += 1
             return refusal(error, headers)
         finally:
@@ -102,29 +103,37 @@ class RequestHandler:
                 raise Unavailable("the caller hung up")
             pieces.append(event["body"])
             size += len(event["body"])
-            self._check_size(route, size, limit)
+            if size > limit:
+                raise self._too_large(route, size, limit)
             if not event.get("more_body"):
                 return b"".join(pieces)
 
-    def _check_size(self, route: Route, size: int, limit: int) -> None:
-        if size > limit:
-            bound = (
-                "the server's --max-body" if limit == self._catalog.max_body else "JSON's limit (msgpack takes more)"
-            )
-            story = f"a body of {format_size(size)} is over {bound} of {format_size(limit)}"
-            if route.path.startswith(f"{BUFFER}/"):
-                raise InvalidRequest(f"{story}: send fewer rows at once", 413)
-            raise InvalidRequest(f"{story}: it has to fit one request, so raise the limit", 413)
+    def _too_large(self, route: Route, size: int, limit: int) -> InvalidRequest:
+        bound = "the server's --max-body" if limit == self._catalog.max_body else "JSON's limit (msgpack takes more)"
+        story = f"a body of {format_size(size)} is over {bound} of {format_size(limit)}"
+        if route.path.startswith(f"{BUFFER}/"):
+            return InvalidRequest(f"{story}: send fewer rows at once", 413)
+        return InvalidRequest(f"{story}: it has to fit one request, so raise the limit", 413)
 
 
-def _content(route: Route, scope: Scope, headers: Headers, codec: Codec | None, body: bytes) -> Any:
+def _report_bug(route: Route, error: Exception) -> ServerFault:
+    logger.error("a bug in %s %s", route.method, route.path, exc_info=error)
+    return ServerFault(f"a bug in the replaybank server ({type(error).__name__}); its log has the traceback")
+
+
+def _checked_message(route: Route, scope: Scope, headers: Headers, codec: Codec | None, body: bytes) -> Any:
     if route.method in ("GET", "DELETE"):
         query = parse_qs(scope["query_string"].decode("latin-1"))
-        return {key: values[0] if len(values) == 1 else values for key, values in query.items()}
-    if codec is None and (body or b"content-type" in headers):
+        content = {key: values[0] if len(values) == 1 else values for key, values in query.items()}
+    elif codec is None and (body or b"content-type" in headers):
         # A web page can send the form types anywhere without asking, so they are never read.
         raise InvalidRequest("send 'Content-Type: application/json' or 'application/msgpack'", 415)
-    return codec.decode(body) if codec and body else {}
+    else:
+        content = codec.decode(body) if codec and body else {}
+    try:
+        return route.adapter.validator.validate_python(content)
+    except ValidationError as error:
+        raise InvalidRequest(_explain(error)) from None
 
 
 def _explain(error: ValidationError) -> str:

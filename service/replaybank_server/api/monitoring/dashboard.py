@@ -4,15 +4,14 @@ import time
 from importlib.resources import files
 from pathlib import PurePath
 
+import numpy as np
 from fastapi import FastAPI, Response
 from starlette.exceptions import HTTPException
 
-from replaybank.protocol.errors import NotFound
+from replaybank.protocol.messages import Int64, Message
 
-from ...core.readers.fields import Reply
-from ...core.stats.histograms import age_histogram, priority_histogram
-from .. import messages
-from ..routes import Context, Route
+from ...core.stats.histograms import age_histogram
+from ..http.route import Context, Reply, route
 
 _ROW_BYTES = 2**22  # Encoding more would keep the learners waiting.
 _MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
@@ -27,12 +26,13 @@ _HEADERS = {
 }
 
 
-class RowNear(messages.Message):
-    id: messages.Int64
+class RowNear(Message):
+    id: Int64
 
 
-async def dashboard_overview(context: Context, request: messages.Message) -> Reply:
-    """Far less than the list of buffers gives, so that it stays cheap with hundreds of them."""
+@route("GET", "/dashboard/buffers")
+async def dashboard_overview(context: Context, message: Message) -> Reply:
+    # Far less than the list of buffers gives, so that it stays cheap with hundreds of them.
     catalog = context.catalog
     buffers = [
         {"name": name, "size": service.buffer.size, "capacity": service.buffer.settings.capacity}
@@ -42,40 +42,27 @@ async def dashboard_overview(context: Context, request: messages.Message) -> Rep
     return {"buffers": buffers, "unreadable": catalog.unreadable, "memory": memory}
 
 
-async def dashboard_buffer(context: Context, request: messages.Message) -> Reply:
-    service = context.service
-    buffer, history = service.buffer, service.history
+@route("GET", "/dashboard/buffers/{name}")
+async def dashboard_buffer(context: Context, message: Message) -> Reply:
+    service = context.catalog.find(context.name)
+    history = service.history
     return service.describe() | {
-        "stored_rows": buffer.end - buffer.head,
+        "stored_rows": service.buffer.size,
         "traffic": history.traffic(),
         "episodes": history.returns.episodes,
         "returns": history.returns.describe(time.monotonic()),
-        "priorities": priority_histogram(buffer.store),
-        "ages": age_histogram(history.ages(), buffer.size),
+        "priorities": service.priority_histogram(),
+        "ages": age_histogram(history.ages(), service.buffer.size),
     }
 
 
-async def dashboard_row(context: Context, request: RowNear) -> Reply:
-    """The stored row nearest to an id, since rows leave while someone looks, and its neighbours in its stream."""
-    buffer = context.service.buffer
-    store = buffer.store
-    if store is None or not store.size:
-        raise NotFound(f"buffer '{buffer.name}' holds no rows")
-    first = store.base + store.head
-    position = min(max(request.id - first, 0), store.size - 1)
-    link = store.streams.links[(store.head + position) % store.slots]
-    back, ahead = int(link["previous"]), int(link["next"])
-    return buffer.at(slice(position, position + 1), min(context.reply_limit(), _ROW_BYTES), details=True) | {
-        "previous": first + position - back if 0 < back <= position else None,
-        "next": first + position + ahead if ahead else None,
-    }
-
-
-DASHBOARD_ROUTES = [
-    Route("GET", "/dashboard/buffers", messages.Message, dashboard_overview, False),
-    Route("GET", "/dashboard/buffers/{name}", messages.Message, dashboard_buffer, False),
-    Route("GET", "/dashboard/buffers/{name}/row", RowNear, dashboard_row, False),
-]
+@route("GET", "/dashboard/buffers/{name}/row")
+async def dashboard_row(context: Context, message: RowNear) -> Reply:
+    # The row nearest to an id, since rows leave while someone looks, and its neighbours in its stream.
+    buffer = context.catalog.find(context.name).buffer
+    row_id, before, after = buffer.nearest_row(message["id"])
+    rows = buffer.get(np.array([row_id]), min(context.reply_limit(), _ROW_BYTES))
+    return {**context.codec.spell_rows(rows), "previous": before, "next": after}
 
 
 def add_dashboard_files(api: FastAPI) -> None:

@@ -9,16 +9,17 @@ from fastapi import FastAPI, Response
 from prometheus_client import CONTENT_TYPE_LATEST, Metric, ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 
-from ...core.buffer import COUNTERS
-from ...core.readers.fields import Reply
+from replaybank.protocol.messages import Info
+
+from ...core.tables.table import COUNTERS
 from ...service.buffer_service import BufferService
 from ...service.catalog import Catalog
-from .timings import BOUNDS, Timings
+from ..http.timings import BOUNDS, Timings
 
 _BUFFERS_PER_TURN = 16
 _WAITING_CALLS = ("append", "sample", "update")
 
-_GAUGES: dict[str, tuple[str, Callable[[Reply], float | None]]] = {
+_GAUGES: dict[str, tuple[str, Callable[[Info], float | None]]] = {
     "rows": ("Rows held.", lambda info: info["size"]),
     "capacity_rows": ("The most rows held.", lambda info: info["capacity"]),
     "drawable_rows": ("Rows or windows that a sample can draw.", lambda info: info["drawable"]),
@@ -67,12 +68,11 @@ def add_metrics(api: FastAPI, catalog: Catalog, timings: Timings) -> None:
         return Response(b"".join(parts) + generate_latest(process), media_type=CONTENT_TYPE_LATEST)
 
 
-def _info(service: BufferService) -> Reply:
-    store = service.buffer.store
-    return service.describe() | {"episodes": store.streams.episode_count if store else 0}
+def _info(service: BufferService) -> Info:
+    return service.describe() | {"episodes": service.buffer.episode_count}
 
 
-def _buffers(infos: list[Reply]) -> Iterator[Metric]:
+def _buffers(infos: list[Info]) -> Iterator[Metric]:
     for name, (text, read) in _GAUGES.items():
         gauge = GaugeMetricFamily(f"replaybank_{name}", text, labels=["buffer"])
         for info in infos:
@@ -91,7 +91,7 @@ def _buffers(infos: list[Reply]) -> Iterator[Metric]:
     yield episodes
 
 
-def _waits(infos: list[Reply]) -> Iterator[Metric]:
+def _waits(infos: list[Info]) -> Iterator[Metric]:
     callers = GaugeMetricFamily("replaybank_waiting_callers", "Callers who wait now.", labels=["buffer", "call"])
     longest = GaugeMetricFamily("replaybank_longest_wait_seconds", "The longest wait now.", labels=["buffer", "call"])
     for info, call in itertools.product(infos, _WAITING_CALLS):

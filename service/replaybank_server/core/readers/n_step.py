@@ -1,35 +1,43 @@
 """n-step transitions, computed when sampling.
 
-With k steps up to any agent's end or the stream's newest row, at most n: reward = sum(gamma**i * r[i]),
-discounts = gamma**k * (1 - terminated), and step k gives the `next` fields and the flags.
+With k steps up to any agent's end, a step below `min_version` or the stream's newest row, at most n:
+reward = sum(gamma**i * r[i]), discounts = gamma**k * (1 - terminated), and step k gives the `next` fields and flags.
 """
 
 import math
+from typing import Annotated
 
 import numpy as np
 
 from replaybank.protocol.arrays import Array
 from replaybank.protocol.errors import InvalidRequest
+from replaybank.protocol.limits import MAX_REPLY_BYTES
+from replaybank.protocol.messages import Rows, SampleOptions
 from replaybank.protocol.rows.columns import Layout, place_columns
 
-from ..blueprint import Blueprint
-from ..kernels import f8, i8, kernel, prefetch, reads, writes
+from ..kernels import Floats, FloatsOut, IntsOut, kernel, reads, writes
+from ..storage.links import STOPS_RETURN
 from ..storage.store import Store
-from ..storage.streams import LINK
-from .fields import Reply, gather
+from .reader import Reader, check_reply_size
 
 
-class NStep:
+def choose(store: Store, options: SampleOptions, limit: int) -> Reader | None:
+    gamma = options.get("gamma")
+    return None if gamma is None else NStep(store, limit, options.get("n_step", 1), gamma, options.get("min_version"))
+
+
+class NStep(Reader):
     """Made only if the schema has what it takes."""
 
-    def __init__(self, blueprint: Blueprint, steps: int, gamma: float) -> None:
-        schema, roles = blueprint.schema, blueprint.roles
-        purpose = f"n_step={steps}" if steps > 1 else "gamma"
-        self._steps, self._gamma = steps, gamma
+    def __init__(self, store: Store, limit: int, n: int, gamma: float, min_version: int | None) -> None:
+        super().__init__(store, limit)
+        blueprint, schema, roles = store.blueprint, store.schema, store.blueprint.roles
+        purpose = f"n_step={n}" if n > 1 else "gamma"
+        self._n, self._gamma, self._min_version = n, gamma, min_version
         self._reward = reward = schema.columns[roles.require("reward", purpose)]
         self._terminal = blueprint.flags.terminal(purpose)
         self._late: tuple[str, ...] = ()
-        if steps > 1:
+        if n > 1:
             blueprint.flags.require_clear(purpose)
             self._late = (*(flag.name for flag in blueprint.flags.stops), *roles.require_next(purpose))
         flags = [schema.columns[flag.name] for flag in (self._terminal.flag, *self._terminal.time_limits)]
@@ -43,22 +51,31 @@ class NStep:
                 f"of '{reward.name}' {reward.shape}"
             )
 
-    def read(self, store: Store, slots: Array, limit: int) -> Reply:
-        count, reward, rows = len(slots), self._reward, store.ring.rows
-        last, returns, decays = slots.copy(), np.zeros((count, math.prod(reward.shape))), np.ones(count)
-        versions = (store.gate.versions, store.gate.floor) if store.gate else (slots[:0], 0)
-        _accumulate(
-            store.streams.links, rows.view(np.float32), rows.view(np.float64), reward.offset, reward.dtype.itemsize,
-            self._steps, self._gamma, *versions, last, returns, decays,
-        )  # fmt: skip
+    def check(self) -> None:
+        if self._n > 1 and self.store.streams.unlinked_end > self.store.head:
+            raise InvalidRequest(
+                "n_step needs consecutive steps, but the buffer holds rows without a stream: "
+                "add them with a writer or append(stream=)"
+            )
+
+    def read(self, slots: Array) -> Rows:
+        store, count, reward = self.store, len(slots), self._reward
+        check_reply_size(count, count * self._n * reward.size, MAX_REPLY_BYTES)  # All their rewards are gathered.
+        paths = store.streams.follow(slots, self._n, STOPS_RETURN)
+        if self._min_version is not None:
+            paths[np.logical_or.accumulate(store.versions_of(paths) < self._min_version, axis=1)] = -1
+        rewards = store.column(reward.name, paths).reshape(count, self._n, -1).astype(np.float64, copy=False)
+        last, returns, decays = np.empty_like(slots), np.zeros((count, rewards.shape[2])), np.empty(count)
+        _sum_rewards(paths, rewards, self._gamma, last, returns, decays)
         layout = Layout(store.schema, count)
-        reply = gather(store, layout, slots, limit, self._late, last)
-        placed, columns = place_columns(layout)[0], reply["columns"]
+        rows = self.gather(layout, slots, self._late, last)
+        placed, columns = place_columns(layout)[0], rows["columns"]
         placed[reward.name].view(columns).reshape(count, -1)[:] = returns
         terminated = self._terminal.read(lambda name: placed[name].view(columns))
         _discount(decays, terminated.reshape(count, self._agents, -1), returns.reshape(count, self._agents, -1))
-        reply["discounts"], reply["reward"] = returns.astype(reward.dtype).reshape(count, *reward.shape), reward.name
-        return reply
+        rows["per_row"]["discounts"] = returns.astype(reward.dtype).reshape(count, *reward.shape)
+        rows["reward"] = reward.name
+        return rows
 
 
 def _count_agents(reward: tuple[int, ...], flags: tuple[int, ...]) -> int:
@@ -71,50 +88,29 @@ def _count_agents(reward: tuple[int, ...], flags: tuple[int, ...]) -> int:
     return agents if agents in np.cumprod(reward) else 0
 
 
-@kernel(
-    reads(LINK),
-    reads("f4", 2),
-    reads("f8", 2),
-    i8,
-    i8,
-    i8,
-    f8,
-    reads("i8"),
-    i8,
-    writes("i8"),
-    writes("f8", 2),
-    writes("f8"),
-)
-def _accumulate(
-    links: Array, singles: Array, doubles: Array, offset: int, size: int, steps: int, gamma: float,
-    versions: Array, floor: int, slots: Array, returns: Array, decays: Array,
-) -> None:  # fmt: skip
-    """Moves `slots` to step k. `singles` and `doubles` both view the ring, whose rewards are `size` bytes each."""
-    width, first = doubles.shape[1] * 8, offset // size
-    walking, count = np.arange(len(slots)), len(slots)
-    # Step by step over the whole batch, so that the cache misses of different paths overlap.
-    for step in range(steps):
-        for i in walking[:count]:
-            prefetch(links, slots[i] * links.itemsize)
-            prefetch(doubles, slots[i] * width + offset)
-        going_on = 0
-        for i in walking[:count]:
-            slot = slots[i]
+@kernel
+def _sum_rewards(
+    paths: Annotated[Array, reads("i8", 2)],
+    rewards: Annotated[Array, reads("f8", 3)],
+    gamma: float,
+    last: IntsOut,
+    returns: Annotated[Array, writes("f8", 2)],
+    decays: FloatsOut,
+) -> None:
+    for i in range(len(paths)):
+        decays[i] = 1.0
+        for step in range(paths.shape[1]):
+            if paths[i, step] < 0:
+                break
             for agent in range(returns.shape[1]):
-                reward = singles[slot, first + agent] if size == 4 else doubles[slot, first + agent]
-                returns[i, agent] += decays[i] * reward
-            decays[i] *= gamma
-            if step + 1 < steps and links[slot]["next"] and not links[slot]["stops_return"]:
-                slot += links[slot]["next"]
-                slot = slot - len(links) if slot >= len(links) else slot
-                if len(versions) == 0 or versions[slot] >= floor:
-                    slots[i], walking[going_on] = slot, i
-                    going_on += 1
-        count = going_on
+                returns[i, agent] += decays[i] * rewards[i, step, agent]
+            last[i], decays[i] = paths[i, step], decays[i] * gamma
 
 
-@kernel(reads("f8"), reads("?", 3), writes("f8", 3))
-def _discount(decays: Array, terminated: Array, discounts: Array) -> None:
+@kernel
+def _discount(
+    decays: Floats, terminated: Annotated[Array, reads("?", 3)], discounts: Annotated[Array, writes("f8", 3)]
+) -> None:
     for i in range(len(decays)):
         for agent in range(terminated.shape[1]):
             over = True

@@ -8,7 +8,14 @@ import numpy as np
 
 from replaybank.protocol.arrays import Array
 
-from ..kernels import kernel, prefetch, reads, writes
+from ..kernels import (
+    Floats,
+    FloatsOut,
+    Ints,
+    IntsOut,
+    kernel,
+    prefetch,
+)
 from ..storage.memory import reserve
 
 _FAN = 8
@@ -16,9 +23,12 @@ BYTES_PER_SLOT = 11
 
 
 class SumTree:
-    """Write to `masses`, then call `propagate` with the slots that changed."""
+    """Write to `masses`, then call `propagate` with the leaves that changed.
 
-    def __init__(self, capacity: int) -> None:
+    A leaf that stands for several rows has the least of their masses in `lows`.
+    """
+
+    def __init__(self, capacity: int, *, has_lows: bool = False) -> None:
         sizes: list[int] = []
         nodes = capacity
         while not sizes or nodes > 1:
@@ -28,6 +38,7 @@ class SumTree:
         self._sums = reserve(int(self._starts[-1]) + 1, np.float64)
         self._least = reserve(len(self._sums) - sizes[0], np.float64)  # The least positive mass below each parent.
         self.masses = self._sums[:capacity]
+        self.lows = reserve(sizes[0], np.float64) if has_lows else self._sums
 
     @property
     def total(self) -> float:
@@ -39,24 +50,39 @@ class SumTree:
         return self._least.item(-1)
 
     def propagate(self, slots: Array) -> None:
-        _propagate(self._sums, self._least, self._starts, slots.copy())
+        _propagate(self._sums, self._least, self.lows, self._starts, slots)
 
-    def find(self, targets: Array) -> Array:
-        """The slot that covers each of `targets`. Never one without mass, if `total` is above 0.
+    def spread(self, rng: np.random.Generator, count: int) -> Array:
+        """One target from each of `count` equal strata of the total mass, in random order."""
+        targets = np.empty(count)
+        _stratify(rng.random(2 * count), self.total, targets)
+        return targets
 
-        Each target is overwritten with its slot's share of the total.
+    def find(self, targets: Array) -> tuple[Array, Array]:
+        """The leaf that covers each of `targets`, and its share of the total. Never one without mass, if any has some.
+
+        Each target is overwritten with how far into its leaf's mass it lies.
         """
-        slots = np.zeros(len(targets), np.int64)
-        _descend(self._sums, self._starts, targets, slots)
-        return slots
+        leaves, shares = np.zeros(len(targets), np.int64), np.empty(len(targets))
+        _descend(self._sums, self._starts, targets, leaves, shares)
+        return leaves, shares
 
 
-@kernel(writes("f8"), writes("f8"), reads("i8"), writes("i8"))
-def _propagate(sums: Array, least: Array, starts: Array, nodes: Array) -> None:
-    leaves, count = starts[1], len(nodes)
+@kernel
+def _stratify(uniform: Floats, total: float, targets: FloatsOut) -> None:
+    count = len(targets)
+    for i in range(count):
+        other = int(uniform[count + i] * (i + 1))  # Fisher-Yates, from the inside out.
+        targets[i] = targets[other]
+        targets[other] = (i + uniform[i]) / count * total
+
+
+@kernel
+def _propagate(sums: FloatsOut, least: FloatsOut, leaf_lows: FloatsOut, starts: Ints, changed: Ints) -> None:
+    leaves, count, nodes = starts[1], len(changed), changed.copy()
     for level in range(len(starts) - 1):
         below, above = starts[level], starts[level + 1]
-        lows, low_start = (sums, 0) if level == 0 else (least, below - leaves)
+        lows, low_start = (leaf_lows, 0) if level == 0 else (least, below - leaves)
         # Near the root there are fewer parents than changes.
         everything = (above - below) // _FAN <= count
         done, previous = 0, -1
@@ -76,8 +102,8 @@ def _propagate(sums: Array, least: Array, starts: Array, nodes: Array) -> None:
         count = done
 
 
-@kernel(reads("f8"), reads("i8"), writes("f8"), writes("i8"))
-def _descend(sums: Array, starts: Array, targets: Array, nodes: Array) -> None:
+@kernel
+def _descend(sums: Floats, starts: Ints, targets: FloatsOut, nodes: IntsOut, shares: FloatsOut) -> None:
     for level in range(len(starts) - 2, -1, -1):
         start, next_start = starts[level], starts[max(level - 1, 0)]
         for i in range(len(nodes)):
@@ -94,4 +120,4 @@ def _descend(sums: Array, starts: Array, targets: Array, nodes: Array) -> None:
             nodes[i], targets[i] = first + passed, target - skipped
             prefetch(sums, (next_start + (first + passed) * _FAN) * 8)
     for i in range(len(nodes)):
-        targets[i] = sums[nodes[i]] / sums[-1]
+        shares[i] = sums[nodes[i]] / sums[-1]

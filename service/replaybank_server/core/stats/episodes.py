@@ -10,6 +10,7 @@ from replaybank.protocol.arrays import Array
 from replaybank.protocol.errors import InvalidRequest
 
 from ..storage.store import Store, total_rewards
+from ..tables.table import Table
 
 _MAX_ELEMENTS = 256
 # These keep an info request at a few milliseconds.
@@ -17,10 +18,11 @@ _MAX_STEPS = 100_000
 _MAX_VALUES = 500_000
 
 
-def describe_episodes(store: Store | None, asked: Sequence[str]) -> dict[str, Any]:
+def describe_episodes(table: Table | None, asked: Sequence[str]) -> dict[str, Any]:
     """`fields` covers the reward, the action and the fields `asked` for, over those episodes' stored steps."""
-    if store is None:
+    if table is None:
         return {"count": 0, "recent": 0, "return": None, "length": None, "steps": 0, "fields": {}}
+    store = table.store
     schema, roles, recent = store.schema, store.blueprint.roles, store.streams.recent_episodes
     sizes = {name: math.prod(column.shape) for name, column in schema.columns.items() if not column.pooled}
     small = {name: size for name, size in sizes.items() if size <= _MAX_ELEMENTS}

@@ -1,23 +1,22 @@
 """Histograms whose cost does not grow with the buffer."""
 
+from typing import Any
+
 import numpy as np
 
 from replaybank.protocol.arrays import Array
 
-from ..readers.fields import Reply
-from ..storage.store import Store
+from ..tables.ring import RingTable
 
 _BINS = 32
 _ROWS = 2048
 _WIDE_RATIO = 50  # Between the largest and the least priority. From here on, equal bins would hide the small ones.
 
 
-def priority_histogram(store: Store | None) -> Reply | None:
+def priority_histogram(table: RingTable) -> dict[str, Any] | None:
     """Of the drawable rows among a bounded choice. `zeros` counts those that a logarithmic axis has no place for."""
-    if store is None or store.priorities is None or store.settings.kind != "prioritized":
-        return None
-    slots = (store.head + _spread(store.size)) % store.slots
-    values = store.priorities.values[slots[store.priorities.is_open[slots]]]
+    slots = (table.store.head + _spread(table.size)) % table.store.slots
+    values = table.priorities_of(slots[~np.isnan(table.weights.masses_of(slots))])
     if not len(values):
         return None
     positive = values[values > 0]
@@ -29,7 +28,7 @@ def priority_histogram(store: Store | None) -> Reply | None:
     return {"edges": edges, "counts": counts, "logarithmic": False, "zeros": 0}
 
 
-def age_histogram(ages: Array, size: int) -> Reply | None:
+def age_histogram(ages: Array, size: int) -> dict[str, Any] | None:
     """The axis covers the whole buffer, so that a preference for new rows shows."""
     if not len(ages):
         return None

@@ -34,17 +34,17 @@ class History:
 
     def note(self) -> None:
         """Call once a second."""
-        now, counters, store = time.monotonic(), self._buffer.counters, self._buffer.store
-        self._counters.append((now, dict(counters)))
+        now, counters, store = time.monotonic(), self._buffer.counters, self._buffer.table and self._buffer.table.store
+        self._counters.append((now, counters))
         self._traffic.append((now, counters["appended"], counters["sampled"] - counters["unused"]))
         if store and store.blueprint.reward and (new := store.streams.episode_count - self.returns.episodes):
             self.returns.add(now, new, store.streams.recent_episodes["reward"][:new].tolist())
 
-    def note_batch(self, ids: Array) -> None:
-        """Every sample pays for this, so the arithmetic is left to `ages`."""
+    def note_batch(self, ids: Array, end: int) -> None:
+        """`end` is the number of the next row. Every sample pays for this, so the arithmetic is left to `ages`."""
         if len(ids) > _IDS_PER_BATCH:
             ids = ids[:: len(ids) // _IDS_PER_BATCH + 1].copy()
-        self._batches.append((self._buffer.end, ids))
+        self._batches.append((end, ids))
 
     def ages(self) -> Array:
         """For rows of the latest batches, how many newer rows had been appended when each was drawn."""

@@ -4,7 +4,7 @@ They are found before an append is logged and marked in the rows' stream keys, s
 """
 
 import math
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 
@@ -12,25 +12,21 @@ from replaybank.protocol.arrays import Array
 from replaybank.protocol.rows.chunk import Chunk
 from replaybank.protocol.rows.stream_keys import CUT, RESET
 from replaybank.protocol.schema.flags import any_set
-from replaybank.protocol.schema.roles import Roles
 from replaybank.protocol.schema.schema import Column
-from replaybank.protocol.schema.usual_names import present_twin, spelled, usual_role
 
-from ..kernels import kernel, reads, same_bytes, writes
-from .grouping import group_by_stream
-
-if TYPE_CHECKING:
-    from .store import Store
+from ..kernels import (
+    BoolsOut,
+    Ints,
+    kernel,
+    reads,
+    same_bytes,
+)
+from .grouping import Grouping
+from .store import Chaining, Store
 
 # Where fewer links than one in this many chain, those are chance: `next_obs` is something else, like another's view.
 _CHANCE = 16
-
-
-class Chaining(NamedTuple):
-    """How often a row's observation was, and was not, the next observation of the row before."""
-
-    kept: int = 0
-    broken: int = 0
+_RowBytes = Annotated[Array, reads("u1", 2, "A")]
 
 
 class Marked(NamedTuple):
@@ -39,32 +35,14 @@ class Marked(NamedTuple):
     chaining: Chaining
 
 
-def observation_pairs(roles: Roles) -> list[tuple[Column, Column]]:
-    """Each field whose value a row hands on to the next, and the field in which it does."""
-    columns, observed = roles.schema.columns, roles.fields("obs")
-    if "obs" not in roles.given:  # Beside an `obs`, a `state` is a network's.
-        observed = [name for name in observed if spelled(name).startswith("obs")] or observed
-    by_spelling = {spelled(name): name for name in columns}
-    twins = {later: by_spelling.get(present_twin(later) or "") for later in roles.fields("next")}
-    pairs = [(name, later) for later, name in twins.items() if name in observed]
-    if not pairs:  # The next observation has a name of the user's own.
-        pairs = [(name, later) for name in observed for later in twins if _below(name) == _below(later)]
-    if not pairs and "obs" not in roles.given:
-        actions = roles.schema.under(roles.name("action"))
-        pairs = [
-            (name, later) for later, name in twins.items() if name and not usual_role(name) and name not in actions
-        ]
-    return [(columns[name], columns[later]) for name, later in pairs if _comparable(columns[name], columns[later])]
-
-
-def mark_breaks(store: "Store", chunk: Chunk) -> Marked:
+def mark_breaks(store: Store, chunk: Chunk, grouping: Grouping) -> Marked:
     """`chunk`, or a copy in which the rows that do not follow from the one before cut their streams."""
     blueprint, chaining = store.blueprint, store.chaining
     flags, pairs = blueprint.flags, blueprint.observation_pairs
     shows_starts = bool(flags.starts or blueprint.episode_ids or flags.agents > 1)
-    if not (pairs or shows_starts) or not np.count_nonzero(chunk.streams):
+    if not (pairs or shows_starts):
         return Marked(chunk, 0, chaining)
-    rows = _Neighbours(store, chunk)
+    rows = _Neighbours(store, chunk, grouping)
     ended, stopped = flags.read_ends(rows.before, len(chunk))
     compared = rows.has_before & ~stopped
     marks = np.zeros(len(chunk), np.int64)
@@ -94,11 +72,11 @@ class _Neighbours:
     Frames and values of variable length appear as their digests.
     """
 
-    def __init__(self, store: "Store", chunk: Chunk) -> None:
+    def __init__(self, store: Store, chunk: Chunk, grouping: Grouping) -> None:
         self._store = store
         self._chunk = chunk
         keys = chunk.streams
-        names, _, self._before = group_by_stream(keys)
+        names, _, self._before = grouping
         self._first_rows = np.flatnonzero(self._before < 0)  # Each stream's, in the order of `names`.
         self._slots = store.streams.newest_slots(names, store.head)
         self.has_before = (keys != 0) & (keys & (CUT | RESET) == 0)
@@ -136,7 +114,7 @@ class _Neighbours:
         return next((index for index, group in enumerate(schema.groups) if schema.columns[name] in group.columns), None)
 
 
-def _starts_episode(store: "Store", rows: _Neighbours) -> Array:
+def _starts_episode(store: Store, rows: _Neighbours) -> Array:
     blueprint = store.blueprint
     ids = [blueprint.schema.columns[name] for name in blueprint.episode_ids]
     starts = rows.differ(list(zip(ids, ids, strict=True)))
@@ -145,7 +123,7 @@ def _starts_episode(store: "Store", rows: _Neighbours) -> Array:
     return starts
 
 
-def _agent_restarts(store: "Store", rows: _Neighbours, ended_before: Array) -> Array:
+def _agent_restarts(store: Store, rows: _Neighbours, ended_before: Array) -> Array:
     """An agent that was done is playing again, or is on its first step, while others go on."""
     flags, restarts = store.blueprint.flags, np.zeros_like(rows.has_before)
     if flags.agents > 1 and flags.ends:
@@ -173,20 +151,10 @@ def _bytes_of(values: Array, dtype: np.dtype[Any]) -> Array:
     return rows.view(np.uint8)
 
 
-@kernel(reads("u1", 2, "A"), reads("u1", 2, "A"), reads("u1", 2, "A"), reads("i8"), writes("?"))
-def _compare(found: Array, promised: Array, stored: Array, before: Array, differs: Array) -> None:
+@kernel
+def _compare(found: _RowBytes, promised: _RowBytes, stored: _RowBytes, before: Ints, differs: BoolsOut) -> None:
     """`before` is a `Grouping`'s: below 0 it stands for a stream, whose newest row is in `stored`."""
     for row in range(len(before)):
         earlier, index = (promised, before[row]) if before[row] >= 0 else (stored, -1 - before[row])
         if not same_bytes(found, row * found.strides[0], earlier, index * earlier.strides[0], found.shape[1]):
             differs[row] = True
-
-
-def _below(name: str) -> str:
-    return name.partition(".")[2]
-
-
-def _comparable(column: Column, later: Column) -> bool:
-    if column.pooled or later.pooled:
-        return column.field == later.field
-    return column.shape == later.shape and column.size > 0

@@ -1,13 +1,17 @@
 """Sorting an append's rows into their streams, in one pass."""
 
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
 import numpy as np
 
 from replaybank.protocol.arrays import Array
 from replaybank.protocol.rows.stream_keys import FLAG_BITS
 
-from ..kernels import kernel, reads, writes
+from ..kernels import (
+    IntsOut,
+    kernel,
+    reads,
+)
 
 _GOLDEN_RATIO = np.uint64(0x9E3779B97F4A7C15)
 
@@ -18,15 +22,20 @@ class Grouping(NamedTuple):
     before: Array  # For each row, the one before it in its stream. For a stream's first row, -1 minus that index.
 
 
-def group_by_stream(keys: Array) -> Grouping:
+def group_by_stream(keys: Array) -> Grouping | None:
+    """None if no row has a stream."""
+    if not np.count_nonzero(keys):
+        return None
     names, stream_of, before = np.empty((3, len(keys)), np.int64)
     newest = np.zeros(2 << len(keys).bit_length(), np.int64)
     count = _group(keys, newest, names, stream_of, before)
     return Grouping(names[:count].tolist(), stream_of, before)
 
 
-@kernel(reads("i8", 1, "A"), writes("i8"), writes("i8"), writes("i8"), writes("i8"))
-def _group(keys: Array, newest: Array, names: Array, stream_of: Array, before: Array) -> int:
+@kernel
+def _group(
+    keys: Annotated[Array, reads("i8", 1, "A")], newest: IntsOut, names: IntsOut, stream_of: IntsOut, before: IntsOut
+) -> int:
     """`newest` is a hash table, at most half full, of each stream's newest row plus 1."""
     count, mask = 0, len(newest) - 1
     for row in range(len(keys)):

@@ -12,7 +12,11 @@ from replaybank.protocol.errors import InvalidRequest
 from replaybank.protocol.rows.chunk import Chunk
 from replaybank.protocol.schema.schema import Group
 
-from ..kernels import i8, kernel, reads
+from ..kernels import (
+    Bytes,
+    Ints,
+    kernel,
+)
 
 _SLICE_BYTES = 2**19
 
@@ -74,8 +78,8 @@ def _check_values(table: BlockTable, references: Array, group: Group) -> None:
     _require(digests == table.entries["digest"].tobytes(), "a value does not match its checksum")
 
 
-@kernel(reads("u1"), reads("i8"), i8)
-def _have_length(data: Array, starts: Array, frame_bytes: int) -> bool:
+@kernel
+def _have_length(data: Bytes, starts: Ints, frame_bytes: int) -> bool:
     """Whether each LZ4 block decodes to one frame. In a joined decode a short one could hide behind a long one."""
     for block in range(len(starts) - 1):
         at, stop = starts[block], starts[block + 1]

@@ -1,4 +1,4 @@
-"""Arrays that cost memory only where they are used, and the budget for them all."""
+"""Arrays that cost memory only where they are used."""
 
 import math
 import mmap
@@ -28,27 +28,3 @@ def reserve(shape: int | tuple[int, ...], dtype: Any) -> Array:
         with suppress(AttributeError, OSError):  # Not every system has them.
             memory.madvise(mmap.MADV_HUGEPAGE, _SMALL_PAGE_BYTES)
     return np.ndarray(shape, dtype, memory)
-
-
-class Budget:
-    """The memory that all holders together may use."""
-
-    def __init__(self, limit: int) -> None:
-        self.limit = limit
-        self.used = 0
-        self._shares: dict[str, int] = {}
-
-    def check(self, holder: str, size: int) -> None:
-        """Raises unless `holder`'s share may become `size` bytes."""
-        share = self._shares.get(holder, 0)
-        if size > share and self.used - share + size > self.limit:
-            others = self.used - share
-            raise OutOfSpace(
-                f"{holder} needs {format_size(size)}, but the server's --max-memory is {format_size(self.limit)} "
-                f"and others hold {format_size(others)}, so {format_size(others + size - self.limit)} are lacking"
-            )
-
-    def assign(self, holder: str, size: int) -> None:
-        self.used += size - self._shares.pop(holder, 0)
-        if size:
-            self._shares[holder] = size

@@ -4,16 +4,28 @@ A block is a chain of equal cells. Any free cell fits any block, so memory does 
 The index grows by linear hashing, one bucket at a time, so it never pauses to resize. Handles and cells count from 1.
 """
 
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 
 from replaybank.protocol.arrays import Array
 from replaybank.protocol.blocks.frames import RAW_BLOCK, lz4_header
 from replaybank.protocol.blocks.table import ENTRY, BlockTable
+from replaybank.protocol.messages import Blocks
 from replaybank.protocol.schema.schema import Group
 
-from ..kernels import copy_bytes, flag, helper, i8, kernel, prefetch, reads, writes
+from ..kernels import (
+    Bytes,
+    BytesOut,
+    Ints,
+    IntsOut,
+    copy_bytes,
+    helper,
+    kernel,
+    prefetch,
+    reads,
+    writes,
+)
 from .memory import reserve
 
 # `chain` leads to the bucket's next block, or the next unused handle. `number` is scratch space, and 0 between calls.
@@ -72,21 +84,12 @@ class Pool:
 
     def acquire(self, slots: Array, start: int, stop: int, table: BlockTable) -> None:
         """Turns the numbers in columns `[start, stop)` of `slots`, which refer to a checked `table`, into handles."""
-        handles = np.zeros(len(table.entries) + 1, np.int32)
-        references = self.references[:, start:stop]
-        _acquire(
-            *self._arrays,
-            self._cells,
-            references,
-            slots,
-            table.entries,
-            table.starts(),
-            table.data,
-            handles,
-        )
+        references = self.references[slots, start:stop].reshape(-1)
+        _acquire(*self._arrays, self._cells, table.entries, table.starts(), table.data, references)
+        self.references[slots, start:stop] = references.reshape(len(slots), stop - start)
 
     def release(self, slots: Array, start: int = 0, stop: int | None = None) -> None:
-        _release(*self._arrays, self.references[:, start:stop], slots)
+        _release(*self._arrays, self.references[slots, start:stop].reshape(-1))
 
     def freed_by(self, slots: Array) -> Array:
         """How many bytes each row would free if they were released in this order."""
@@ -106,13 +109,14 @@ class Pool:
         handles, entries = self._number(references)
         return BlockTable(entries, self._copy(handles, entries, framed=False))
 
-    def reply(self, references: Array) -> dict[str, Any]:
+    def reply(self, references: Array) -> Blocks:
         """As `export`, in the form that the client decodes fastest: compressed frames make one LZ4 frame."""
         handles, entries = self._number(references)
         sizes, frame_bytes = entries["size"], self.group.frame_bytes
         if frame_bytes and len(sizes) and sizes.min() < frame_bytes:
-            return {"lz4": self._copy(handles, entries, framed=True), "keys": entries["key"]}
-        return {"raw": self._copy(handles, entries, framed=False)} | ({} if frame_bytes else {"sizes": sizes})
+            return {"coding": "lz4", "data": self._copy(handles, entries, framed=True), "index": entries["key"]}
+        data = self._copy(handles, entries, framed=False)
+        return {"coding": "raw" if frame_bytes else "values", "data": data, "index": sizes}
 
     def _number(self, references: Array) -> tuple[Array, Array]:
         most = min(2 * len(references), self.blocks)
@@ -124,14 +128,17 @@ class Pool:
         header = lz4_header(self.group.frame_bytes) if framed else b""
         data = np.empty(len(header) + int(entries["size"].sum(dtype=np.int64)) + 4 * (len(handles) + 1) * framed, "u1")
         data.data[: len(header)] = header
-        _copy(self._blocks, self._next_cell, self._cells, handles, framed, self.group.frame_bytes, data, len(header))
+        _copy(self._blocks, self._next_cell, self._cells, handles, self.group.frame_bytes * framed, data[len(header) :])
         return data
 
     def _cost(self, cells: int, blocks: int) -> int:
         return cells * (self._cells.shape[1] + 4) + blocks * _BLOCK_BYTES
 
 
-_ARRAYS = writes(STATE), writes(BLOCK), writes("i4"), writes("i4")
+_State = Annotated[Array, writes(STATE)]
+_Blocks = Annotated[Array, writes(BLOCK)]
+_Handles = Annotated[Array, writes("i4")]
+_Cells = Annotated[Array, writes("u1", 2)]
 
 
 @helper
@@ -184,73 +191,78 @@ def _write(state: Any, next_cell: Array, cells: Array, data: Array, start: int, 
     return first
 
 
-@kernel(
-    *_ARRAYS, writes("u1", 2), writes("i4", 2, "A"), reads("i8"), reads(ENTRY), reads("i8"), reads("u1"), writes("i4")
-)
+@kernel
 def _acquire(
-    states: Array, blocks: Array, buckets: Array, next_cell: Array, cells: Array, references: Array, slots: Array,
-    entries: Array, starts: Array, data: Array, handles: Array,
-) -> None:  # fmt: skip
+    states: _State,
+    blocks: _Blocks,
+    buckets: _Handles,
+    next_cell: _Handles,
+    cells: _Cells,
+    entries: Annotated[Array, reads(ENTRY)],
+    starts: Ints,
+    data: Bytes,
+    references: _Handles,
+) -> None:
     state = states[0]
-    for slot in slots:
-        for place in range(references.shape[1]):
-            wanted = references[slot, place]
-            while wanted and not handles[wanted]:
-                number = wanted
+    handles = np.zeros(len(entries) + 1, np.int32)
+    for place in range(len(references)):
+        wanted = references[place]
+        while wanted and not handles[wanted]:
+            number = wanted
+            handles[number] = _find(state, blocks, buckets, entries[number - 1]["digest"])
+            key = entries[number - 1]["key"]
+            if not handles[number] and key and not handles[key]:  # A new block's key goes in first.
+                number, key = key, 0
                 handles[number] = _find(state, blocks, buckets, entries[number - 1]["digest"])
-                key = entries[number - 1]["key"]
-                if not handles[number] and key and not handles[key]:  # A new block's key goes in first.
-                    number, key = key, 0
-                    handles[number] = _find(state, blocks, buckets, entries[number - 1]["digest"])
-                if handles[number]:
-                    continue
-                handle = state["unused_handle"] or state["top_handle"] + 1
-                block, entry = blocks[handle], entries[number - 1]
-                state["unused_handle"], state["top_handle"] = block["chain"], max(state["top_handle"], handle)
-                state["blocks"] += 1
-                block["digest"][0], block["digest"][1] = entry["digest"][0], entry["digest"][1]
-                block["size"], block["key"], block["uses"] = entry["size"], handles[key], 0
-                block["cell"] = _write(state, next_cell, cells, data, starts[number - 1], starts[number])
-                blocks[handles[key]]["uses"] += key != 0
-                _index(state, blocks, buckets, handle)
-                handles[number] = handle
-            references[slot, place] = handles[wanted]
-            blocks[handles[wanted]]["uses"] += wanted != 0
-            state["bytes"] += blocks[handles[wanted]]["size"]
+            if handles[number]:
+                continue
+            handle = state["unused_handle"] or state["top_handle"] + 1
+            block, entry = blocks[handle], entries[number - 1]
+            state["unused_handle"], state["top_handle"] = block["chain"], max(state["top_handle"], handle)
+            state["blocks"] += 1
+            block["digest"][0], block["digest"][1] = entry["digest"][0], entry["digest"][1]
+            block["size"], block["key"], block["uses"] = entry["size"], handles[key], 0
+            block["cell"] = _write(state, next_cell, cells, data, starts[number - 1], starts[number])
+            blocks[handles[key]]["uses"] += key != 0
+            _index(state, blocks, buckets, handle)
+            handles[number] = handle
+        references[place] = handles[wanted]
+        blocks[handles[wanted]]["uses"] += wanted != 0
+        state["bytes"] += blocks[handles[wanted]]["size"]
 
 
-@kernel(*_ARRAYS, reads("i4", 2, "A"), reads("i8"))
-def _release(states: Array, blocks: Array, buckets: Array, next_cell: Array, references: Array, slots: Array) -> None:
+@kernel
+def _release(states: _State, blocks: _Blocks, buckets: _Handles, next_cell: _Handles, references: _Handles) -> None:
     state = states[0]
-    for slot in slots:
-        for place in range(references.shape[1]):
-            handle = references[slot, place]
-            state["bytes"] -= blocks[handle]["size"]
-            while handle:
-                block = blocks[handle]
-                block["uses"] -= 1
-                if block["uses"]:
-                    break
-                bucket = _bucket(state, block["digest"])
-                other = buckets[bucket]
-                if other == handle:
-                    buckets[bucket] = block["chain"]
-                else:
-                    while blocks[other]["chain"] != handle:
-                        other = blocks[other]["chain"]
-                    blocks[other]["chain"] = block["chain"]
-                cell = block["cell"]
-                while cell != _LAST:
-                    following, next_cell[cell] = next_cell[cell], _FREE
-                    state["free_cells"] += 1
-                    cell = following
-                block["chain"], state["unused_handle"] = state["unused_handle"], handle
-                state["blocks"] -= 1
-                handle = block["key"]
+    for handle in references:
+        state["bytes"] -= blocks[handle]["size"]
+        while handle:
+            block = blocks[handle]
+            block["uses"] -= 1
+            if block["uses"]:
+                break
+            bucket = _bucket(state, block["digest"])
+            other = buckets[bucket]
+            if other == handle:
+                buckets[bucket] = block["chain"]
+            else:
+                while blocks[other]["chain"] != handle:
+                    other = blocks[other]["chain"]
+                blocks[other]["chain"] = block["chain"]
+            cell = block["cell"]
+            while cell != _LAST:
+                following, next_cell[cell] = next_cell[cell], _FREE
+                state["free_cells"] += 1
+                cell = following
+            block["chain"], state["unused_handle"] = state["unused_handle"], handle
+            state["blocks"] -= 1
+            handle = block["key"]
 
 
-@kernel(writes(BLOCK), reads("i4", 2, "A"), reads("i8"), i8, writes("i8"))
-def _count_freed(blocks: Array, references: Array, slots: Array, cell_bytes: int, freed: Array) -> None:
+@kernel
+def _count_freed(
+    blocks: _Blocks, references: Annotated[Array, reads("i4", 2, "A")], slots: Ints, cell_bytes: int, freed: IntsOut
+) -> None:
     for i in range(len(slots)):
         for place in range(references.shape[1]):
             handle = references[slots[i], place]
@@ -267,8 +279,8 @@ def _count_freed(blocks: Array, references: Array, slots: Array, cell_bytes: int
             block["number"] = blocks[block["key"]]["number"] = 0
 
 
-@kernel(writes(BLOCK), writes("i4"), writes("i4"), writes(ENTRY))
-def _number(blocks: Array, references: Array, handles: Array, entries: Array) -> int:
+@kernel
+def _number(blocks: _Blocks, references: _Handles, handles: _Handles, entries: Annotated[Array, writes(ENTRY)]) -> int:
     for handle in references:
         prefetch(blocks, handle * blocks.itemsize)
     count = 0
@@ -286,11 +298,12 @@ def _number(blocks: Array, references: Array, handles: Array, entries: Array) ->
     return count
 
 
-@kernel(reads(BLOCK), reads("i4"), reads("u1", 2), reads("i4"), flag, i8, writes("u1"), i8)
+@kernel
 def _copy(
-    blocks: Array, next_cell: Array, cells: Array, handles: Array, framed: bool, frame_bytes: int, out: Array, at: int
+    blocks: _Blocks, next_cell: _Handles, cells: _Cells, handles: _Handles, framed_bytes: int, out: BytesOut
 ) -> None:
-    size = cells.shape[1]
+    """With `framed_bytes`, the size of a decoded block, each gets the header that it has in an LZ4 frame."""
+    size, framed, at = cells.shape[1], framed_bytes > 0, 0
     for i in range(len(handles) + framed):  # A header of zeros ends an LZ4 frame.
         left, cell = (blocks[handles[i]]["size"], blocks[handles[i]]["cell"]) if i < len(handles) else (0, 0)
         if i + 4 < len(handles):
@@ -299,7 +312,7 @@ def _copy(
             for line in range(4):
                 prefetch(cells, ahead * size + line * 64)
         if framed:
-            header = left | RAW_BLOCK * (left == frame_bytes)
+            header = left | RAW_BLOCK * (left == framed_bytes)
             for byte in range(4):
                 out[at + byte] = header >> 8 * byte & 0xFF
             at += 4

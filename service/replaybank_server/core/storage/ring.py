@@ -1,11 +1,21 @@
 """The rows themselves: packed, in a circle, and named by ids that are never used twice."""
 
+from typing import Annotated
+
 import numpy as np
 
 from replaybank.protocol.arrays import Array
 from replaybank.protocol.schema.schema import PREFIX_BYTES
 
-from ..kernels import copy_bytes, i8, kernel, prefetch, reads, writes
+from ..kernels import (
+    BytesOut,
+    Ints,
+    IntsOut,
+    copy_bytes,
+    kernel,
+    prefetch,
+    reads,
+)
 from .memory import reserve
 
 _PREFETCH_BYTES = 256
@@ -36,20 +46,22 @@ class Ring:
 
     def gather(self, slots: Array, spans: Array, out: Array) -> None:
         """For each span (offset in the row, size, offset in `out`) writes that column of `slots`; zeros for slot -1."""
-        _gather(self.rows, slots, spans, out, self.rows.shape[1])
+        _gather(self.rows, slots, spans, out)
 
 
-@kernel(reads("i8"), i8, i8, i8, writes("i8"))
-def _number(slots: Array, head_slot: int, count: int, first: int, numbers: Array) -> None:
+@kernel
+def _number(slots: Ints, head_slot: int, count: int, first: int, numbers: IntsOut) -> None:
     for i in range(len(slots)):
         numbers[i] = first + slots[i] - head_slot + (count if slots[i] < head_slot else 0)
 
 
-@kernel(reads("u1", 2), reads("i8"), reads("i8", 2), writes("u1"), i8)
-def _gather(rows: Array, slots: Array, spans: Array, out: Array, width: int) -> None:
+@kernel
+def _gather(
+    rows: Annotated[Array, reads("u1", 2)], slots: Ints, spans: Annotated[Array, reads("i8", 2)], out: BytesOut
+) -> None:
     if len(spans) == 0:
         return
-    low = spans[0, 0]
+    width, low = rows.shape[1], spans[0, 0]
     high = min(spans[-1, 0] + spans[-1, 1], low + _PREFETCH_BYTES)
     for start in range(0, len(slots), _ROWS_AT_ONCE):
         stop = min(start + _ROWS_AT_ONCE, len(slots))

@@ -1,5 +1,7 @@
 """Holding samples and appends to a ratio."""
 
+from typing import Any
+
 from ..settings import Settings
 
 
@@ -29,3 +31,11 @@ class Limiter:
         if self.ratio and self.balance < -self.slack:
             return f"the learners are {-self.balance:,.0f} sampled steps ahead of samples_per_insert={self.ratio:g}"
         return None
+
+    def tally(self) -> dict[str, Any]:
+        return {"sampled_steps": self.sampled, "warm_up": self.warm_up}
+
+    def restore_tally(self, tally: dict[str, Any]) -> None:
+        self.sampled = tally["sampled_steps"]
+        if tally["warm_up"] is not None:  # Later appends may have been replayed, and ended it.
+            self.warm_up = tally["warm_up"]

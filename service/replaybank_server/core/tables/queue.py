@@ -1,184 +1,289 @@
 """Handing each row out once, oldest first.
 
-Rows leave the ring as they are taken, so a slow reader holds up nobody. Its batch is kept as a finished reply until
-the reader acknowledges it.
+The line is the rows that were given back, and then the store's from `cursor` on. A row that was handed out stays in
+the store until it is acknowledged, or until it would hold others up. Then it is copied aside.
 """
 
 import time
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Literal, NamedTuple, Self
 
 import numpy as np
 
 from replaybank.protocol.arrays import Array
-from replaybank.protocol.errors import Conflict, OutOfSpace
-from replaybank.protocol.limits import LEASE_SECONDS, MAX_READERS
-from replaybank.protocol.rows.columns import layout_of, place_columns
+from replaybank.protocol.errors import Conflict, InvalidRequest
+from replaybank.protocol.limits import LEASE_SECONDS, format_size
+from replaybank.protocol.messages import Rows
+from replaybank.protocol.rows.chunk import Chunk
+from replaybank.protocol.rows.stream_keys import FLAG_BITS
 
-from ..readers.fields import Reply, read_rows
+from ..readers.fields import Fields
+from ..readers.reader import check_reply_size
+from ..settings import Settings
+from ..storage.grouping import Grouping, group_by_stream
+from ..storage.relinking import Relinking
 from ..storage.store import Store
+from .leases import NO_NUMBERS, Aside, Lease, aside_state, count_rows, numbers_of, restored_aside, select
+from .table import SampleRequest, State, Table
 
-# How long a revocable acknowledgement can be taken back.
 _REVOCABLE_SECONDS = 30.0
+_MOST_IN_STORE = 16  # Leases, which every take looks at.
+
+# A learner is done with its batches up to some number, and goes on; or it closes; or it may still take that back.
+Acknowledgement = Literal["done", "closing", "revocable"]
 
 
-class Lease(NamedTuple):
-    sequence: int
-    parts: list[Reply]  # Empty once acknowledged.
-    time: float
+class Taking(NamedTuple):
+    """The rows `numbers` leave the line for a learner. So do all others before `stop`, which are passed over."""
+
+    numbers: Array
+    stop: int
 
 
-class Plan(NamedTuple):
-    """What taking a batch would do."""
+def check_options(settings: Settings, request: SampleRequest) -> None:
+    """What can be refused before the schema is known."""
+    for name, value in request.options.items():
+        if name != "min_version" and value is not None and (name, value) != ("n_step", 1):
+            raise InvalidRequest(f"the buffer is a queue, so it takes neither n_step nor gamma: leave out {name}")
+    if request.batch_size > settings.capacity:
+        raise InvalidRequest(f"a batch of {request.batch_size} is more than the queue holds: {settings.capacity}")
 
-    parts: list[Reply]
-    front: list[Reply]
-    head: int
-    passed_over: int
 
+class QueueTable(Table):
+    can_be_copied_live = False  # Replaying a take needs the rows that it took.
 
-class Queue:
-    """`front` holds rows that are out of the ring and come before it: those that a reader gave back or never got.
+    cursor: int
 
-    `revocable` holds batches that were acknowledged by a call which may yet be interrupted before it returns them.
-    """
-
-    def __init__(self) -> None:
-        self.front: list[Reply] = []
-        self.leases: dict[int, Lease] = {}
-        self.revocable: dict[int, Lease] = {}
-
-    @property
-    def front_rows(self) -> int:
-        return sum(len(part["ids"]) for part in self.front)
-
-    @property
-    def unfinished(self) -> list[Reply]:
-        return [*(part for lease in self.leases.values() for part in lease.parts), *self.front]
+    def __init__(self, settings: Settings, store: Store) -> None:
+        super().__init__(settings, store)
+        self.clear()
 
     @property
-    def leased_rows(self) -> int:
-        return sum(len(part["ids"]) for part in self.unfinished) - self.front_rows
+    def size(self) -> int:
+        return count_rows(self.returned) + self.store.end - self.cursor
 
     @property
-    def nbytes(self) -> int:
-        return _nbytes(self.unfinished) + _nbytes([lease.parts for lease in self.revocable.values()])
+    def extra_bytes(self) -> int:
+        parts = [*self.returned, *(part for lease in self.leases.values() for part in lease.aside)]
+        return sum(part.chunk.nbytes for part in parts)
 
-    def repeat(self, reader: int, sequence: int) -> Reply | None:
-        """The batch that this request got before. None if it is new."""
-        lease = self.leases.get(reader)
-        if (acknowledged := self.revocable.get(reader)) and sequence <= acknowledged.sequence:
-            lease = acknowledged._replace(parts=[])
-        if lease is None and reader and len(self.leases) >= MAX_READERS:
-            raise OutOfSpace(f"over the limit of {MAX_READERS:,} readers of one queue: close those that are done")
-        if lease is None or sequence > lease.sequence:
-            return None
-        if sequence < lease.sequence or not lease.parts:
-            raise Conflict(f"batch {sequence} of this reader was acknowledged already")
-        return joined(lease.parts)
+    def describe(self) -> State:
+        unacknowledged = sum(lease.rows for lease in self.leases.values() if not lease.is_revocable)
+        return {"drawable": self.size, "unacknowledged": unacknowledged}
 
-    def available(self, store: Store, most: int, min_version: int | None) -> int:
-        """How many rows could be taken, counting no further than `most` needs."""
-        if min_version is None:
-            return self.front_rows + store.size
-        in_front = sum(int(_is_fresh(store, part, min_version).sum()) for part in self.front)
-        return in_front + len(_fresh_numbers(store, most, min_version))
+    def numbers_at(self, positions: Array) -> Array:
+        returned = numbers_of(self.returned)
+        numbers = positions - len(returned) + self.cursor
+        numbers[positions < len(returned)] = returned[positions[positions < len(returned)]]
+        return numbers
 
-    def plan(self, store: Store, count: int, min_version: int | None, limit: int) -> Plan:
-        """Takes up to `count` rows on paper. With fewer to be had, every older row is passed over."""
-        parts, front, passed_over = [], [], 0
-        for part in self.front:
-            fresh = _is_fresh(store, part, min_version)
-            reached = np.cumsum(fresh) - fresh < count
-            count -= int((reached & fresh).sum())
-            passed_over += int((reached & ~fresh).sum())
-            parts += subset(part, reached & fresh)
-            front += subset(part, ~reached)
-        numbers = _fresh_numbers(store, count, min_version)[:count]
-        head = store.head if count == 0 else int(numbers[-1]) + 1 if len(numbers) == count else store.end
-        if len(numbers):
-            parts.append(read_rows(store, numbers % store.slots, limit))
-        return Plan(parts, front, head, passed_over + head - store.head - len(numbers))
+    def holds(self, numbers: Array) -> Array:
+        return ((numbers >= self.cursor) & (numbers < self.store.end)) | np.isin(numbers, numbers_of(self.returned))
 
-    def take(self, plan: Plan, reader: int | None, sequence: int) -> None:
-        """Reader 0 keeps no lease. With None the rows stay, out of the ring."""
-        self.front = plan.front if reader is not None else plan.parts + plan.front
-        if reader:
-            self.revocable.pop(reader, None)
-            self.leases[reader] = Lease(sequence, plan.parts, time.monotonic())
+    def read(self, numbers: Array, limit: int) -> Rows:
+        return self._read(numbers, self.returned, limit, details=True)
 
-    def acknowledge_revocably(self, reader: int, sequence: int) -> None:
-        if (lease := self.leases.get(reader)) and lease.sequence == sequence:
-            self.revocable[reader] = self.leases.pop(reader)._replace(time=time.monotonic())
+    def read_taken(self, taking: Taking, limit: int) -> Rows:
+        """Before they are taken."""
+        return self._read(taking.numbers, self.returned, limit)
 
-    def acknowledge(self, reader: int, sequence: int, *, closing: bool) -> None:
-        """The reader is done with the batches up to `sequence`. If it closes, a later one goes back."""
-        if closing and reader in self.revocable:
-            self.leases[reader] = self.revocable.pop(reader)
-        lease = self.leases.get(reader)
-        if lease and lease.sequence <= sequence:
-            self.leases[reader] = Lease(lease.sequence, [], time.monotonic())
-        if lease and closing:
-            self.front = sorted(self.leases.pop(reader).parts + self.front, key=lambda part: part["ids"][0])
+    def read_lease(self, lease: Lease, limit: int) -> Rows:
+        return self._read(np.concatenate([numbers_of(lease.aside), lease.in_store]), lease.aside, limit)
+
+    def why_too_few(self, request: SampleRequest) -> str | None:
+        settings, bound = self.settings, request.options.get("min_version")
+        check_options(settings, request)
+        check_reply_size(request.batch_size, request.batch_size * self.store.schema.raw_bytes, request.reply_limit)
+        needed = settings.rows_needed_for(request.batch_size)
+        if bound is None:
+            return settings.describe_lack(self.size, needed) if self.size < needed else None
+        self.store.blueprint.require_version()
+        present = len(self._first_fresh(needed, bound))
+        return f"{settings.describe_lack(present, needed)} of version {bound} or later" if present < needed else None
+
+    def why_not_append(self) -> str | None:
+        settings = self.settings
+        if self.size >= settings.capacity:
+            return f"the queue holds {self.size} of {settings.capacity} rows"
+        if settings.max_bytes and self.store.stored_bytes >= settings.max_bytes:
+            return f"the queue holds its max_bytes of {format_size(settings.max_bytes)}"
+        return None
+
+    def plan_take(self, count: int, bound: int | None) -> Taking:
+        """With fewer than `count` rows to be had, every other row is passed over."""
+        numbers = self._first_fresh(count, bound)
+        return Taking(numbers, int(numbers[-1]) + 1 if len(numbers) == count else self.store.end)
+
+    @property
+    def is_clogged(self) -> bool:
+        """Whether the store has no room for an append until rows leave the line."""
+        return self.store.end - self.cursor >= self.settings.capacity
+
+    def expired(self) -> list[tuple[int, int]]:
+        """The learners to close, each with the last batch that it is done with."""
+        now = time.monotonic()
+        return [
+            (learner, lease.sequence if lease.is_revocable else 0)
+            for learner, lease in self.leases.items()
+            if now - lease.since > (_REVOCABLE_SECONDS if lease.is_revocable else LEASE_SECONDS)
+        ]
+
+    def append(self, chunk: Chunk, grouping: Grouping | None) -> None:
+        store, first = self.store, self.store.end
+        self.evict_to(first + len(chunk) - store.slots)
+        store.place(chunk)
+        store.link(chunk, first, grouping)
+
+    def evict_to(self, head: int) -> None:
+        if head > self.store.head:
+            for lease in list(self._in_store.values()):
+                self._set_aside(lease)
+            self._in_store.clear()
+            self.store.evict_to(head)
+            self.cursor = max(self.cursor, head)
+
+    def take(self, taking: Taking, learner: int, sequence: int) -> None:
+        """Learner 0 has nobody to repeat its request, so its batch is not kept."""
+        lease = self._remove(taking, sequence)
+        self.counted["sampled"] += len(taking.numbers)
+        if learner:
+            self._replace_lease(learner, lease)
+        self._free_finished_rows()
+
+    def keep_only(self, taking: Taking) -> None:
+        """Passes over all the other rows in line."""
+        self._give_back(self._remove(taking, 0))
+        self._free_finished_rows()
+
+    def acknowledge(self, learner: int, sequence: int, how: Acknowledgement) -> None:
+        """If the learner closes, a batch after number `sequence` goes back."""
+        lease = self.leases.get(learner)
+        if lease is None:
+            return
+        if how == "closing":
+            if lease.sequence > sequence:
+                self._give_back(lease)
+            self._replace_lease(learner, None)
+        elif how == "revocable" and lease.sequence == sequence:
+            lease.is_revocable, lease.since = True, time.monotonic()
+        elif how == "done" and lease.sequence <= sequence and not lease.is_revocable:
+            self._replace_lease(learner, Lease(lease.sequence))
+        self._free_finished_rows()
 
     def clear(self) -> None:
-        """A reader that asks for its lost batch again gets a new one."""
-        self.front, self.leases, self.revocable = [], {}, {}
+        """A learner that asks for its lost batch again gets a new one."""
+        self.store.clear()
+        self.cursor = self.store.end
+        self.returned: list[Aside] = []
+        self.leases: dict[int, Lease] = {}
+        self._in_store: dict[int, Lease] = {}  # Those of `leases` that have rows there.
 
-    def state(self) -> dict[str, Any]:
-        return {"front": self.front, "leases": _saved(self.leases), "revocable": _saved(self.revocable)}
+    def prepare_for(self, settings: Settings) -> None:
+        if self.size > settings.capacity and settings.capacity < self.settings.capacity:
+            raise Conflict(f"the queue holds {self.size} rows and drops none: take some before its capacity is lowered")
+        self.evict_to(self.cursor)
 
-    def restore(self, state: dict[str, Any]) -> None:
-        self.front = state["front"]
-        self.leases, self.revocable = _restored(state["leases"]), _restored(state.get("revocable", []))
+    def state(self) -> State:
+        leases = [[learner, lease.state()] for learner, lease in self.leases.items()]
+        return super().state() | {"cursor": self.cursor, "returned": aside_state(self.returned), "leases": leases}
 
-    def expired(self) -> list[int]:
-        return [reader for reader, lease in self.leases.items() if lease.time < time.monotonic() - LEASE_SECONDS]
+    def restore(self, state: State) -> None:
+        self.leases, self._in_store = {}, {}
+        super().restore(state)
+        self.cursor, self.returned = max(state["cursor"], self.store.head), restored_aside(state["returned"])
+        for learner, saved in state["leases"]:
+            lease = Lease.restored(saved)
+            # Only an older segment's start can name rows that are in no file, and the newest one's overrules it.
+            lease.in_store = lease.in_store[lease.in_store >= self.store.head]
+            self._replace_lease(learner, lease)
 
-    def drop_old_revocable(self) -> None:
-        oldest = time.monotonic() - _REVOCABLE_SECONDS
-        self.revocable = {reader: lease for reader, lease in self.revocable.items() if lease.time >= oldest}
+    def salvaged(self, survives: Callable[[Array], Array]) -> Iterator[Chunk]:
+        """Unacknowledged rows too."""
+        for learner, lease in list(self.leases.items()):
+            self.acknowledge(learner, lease.sequence if lease.is_revocable else 0, "closing")
+        self.keep_only(self.plan_take(self.size + 1, None))
+        return (part.chunk for part in select(self.returned, survives(numbers_of(self.returned))))
 
+    def adopt(self, chunk: Chunk) -> None:
+        self.append(chunk, group_by_stream(chunk.streams))
+        self.keep_only(self.plan_take(self.size + 1, None))  # Aside, any number of rows fit.
 
-def _saved(leases: dict[int, Lease]) -> list[Any]:
-    return [[reader, lease.sequence, lease.parts] for reader, lease in leases.items()]
+    def _link_again(self, original: Self) -> None:
+        relinking = Relinking(original.store, self.store)
+        for _ in relinking.run():
+            pass
+        self.store.streams.release(relinking.closed)
 
+    def _first_fresh(self, count: int, bound: int | None) -> Array:
+        """The numbers of the first rows in line that are new enough: `count` of them, or all."""
+        store, returned = self.store, numbers_of(self.returned) if self.returned else NO_NUMBERS
+        if bound is not None and self.returned:
+            versions = [part.chunk.column(store.blueprint.version or "").reshape(-1) for part in self.returned]
+            returned = returned[np.concatenate(versions).astype(np.int64) >= bound]
+        span = lacking = max(count - len(returned), 0)
+        while True:
+            numbers = np.arange(self.cursor, min(self.cursor + span, store.end))
+            if bound is not None:
+                numbers = numbers[store.versions_of(numbers % store.slots) >= bound]
+            if len(numbers) >= lacking or self.cursor + span >= store.end:
+                return np.concatenate([returned[:count], numbers[:lacking]])
+            span *= 4
 
-def _restored(saved: list[Any]) -> dict[int, Lease]:
-    return {reader: Lease(sequence, parts, time.monotonic()) for reader, sequence, parts in saved}
+    def _remove(self, taking: Taking, sequence: int) -> Lease:
+        before, lease = self.size, Lease(sequence, in_store=taking.numbers)
+        if self.returned:
+            returned = numbers_of(self.returned)
+            is_taken = np.isin(returned, taking.numbers)
+            lease.aside, lease.in_store = select(self.returned, is_taken), taking.numbers[taking.numbers >= self.cursor]
+            self.returned = select(self.returned, returned >= taking.stop)
+        self.cursor = max(self.cursor, taking.stop)
+        self.counted["passed_over"] += before - self.size - len(taking.numbers)
+        return lease
 
+    def _replace_lease(self, learner: int, lease: Lease | None) -> None:
+        self._in_store.pop(learner, None)
+        if lease is None:
+            del self.leases[learner]
+            return
+        self.leases[learner] = lease
+        if len(lease.in_store):
+            self._in_store[learner] = lease
 
-def joined(parts: list[Reply]) -> Reply:
-    return parts[0] if len(parts) == 1 else {"parts": parts}
+    def _give_back(self, lease: Lease) -> None:
+        self._set_aside(lease)
+        self.returned = sorted(lease.aside + self.returned, key=lambda part: part.numbers[0])
 
+    def _set_aside(self, lease: Lease) -> None:
+        if len(lease.in_store):
+            lease.aside.append(Aside(lease.in_store, self.store.export(lease.in_store % self.store.slots)))
+            lease.in_store = NO_NUMBERS
 
-def _fresh_numbers(store: Store, count: int, min_version: int | None) -> Array:
-    """The first row numbers of the ring that are new enough: at least `count`, or all."""
-    span = count
-    while True:
-        numbers = np.arange(store.head, min(store.head + span, store.end))
-        if min_version is None:
-            return numbers
-        numbers = numbers[store.versions_of(numbers % store.slots) >= min_version]
-        if len(numbers) >= count or span >= store.size:
-            return numbers
-        span *= 4
+    def _free_finished_rows(self) -> None:
+        """Up to the oldest that a learner holds, unless copying those aside costs little beside what it frees."""
+        held = [lease.in_store for lease in self._in_store.values()]
+        oldest = min((int(numbers[0]) for numbers in held), default=self.cursor)
+        if len(held) > _MOST_IN_STORE or self.settings.max_bytes or self.cursor - oldest > 3 * sum(map(len, held)):
+            self.evict_to(self.cursor)
+        else:
+            self.store.evict_to(oldest)
 
-
-def _is_fresh(store: Store, part: Reply, min_version: int | None) -> Array:
-    if min_version is None or (version := store.blueprint.version) is None:
-        return np.ones(len(part["ids"]), bool)
-    return place_columns(layout_of(part))[0][version].view(part["columns"]).reshape(-1) >= min_version
-
-
-def subset(part: Reply, chosen: Array) -> list[Reply]:
-    if chosen.all() or not chosen.any():
-        return [part] if chosen.any() else []
-    placed = place_columns(layout_of(part))[0].values()
-    columns = [place.view(part["columns"])[chosen].reshape(-1).view(np.uint8) for place in placed]
-    return [part | {"ids": part["ids"][chosen], "columns": np.concatenate(columns)}]
-
-
-def _nbytes(node: Any) -> int:
-    if isinstance(node, dict | list):
-        return sum(map(_nbytes, node.values() if isinstance(node, dict) else node))
-    return getattr(node, "nbytes", 0)
+    def _read(self, numbers: Array, aside: list[Aside], limit: int, *, details: bool = False) -> Rows:
+        store, slots = self.store, numbers % self.store.slots
+        chains = store.streams.chains_of(slots) if details else NO_NUMBERS
+        if aside and (is_aside := np.isin(numbers, numbers_of(aside))).any():
+            parts = select(aside, np.isin(numbers_of(aside), numbers))
+            others = np.unique(numbers[~is_aside])
+            parts.append(Aside(others, store.export(others % store.slots)))
+            # A store of their own puts them together.
+            held = numbers_of(parts)
+            store = Store(store.blueprint, store.room._replace(slots=len(held)), 0)
+            for part in parts:
+                store.place(part.chunk)
+            order = np.argsort(held)
+            slots = order[np.searchsorted(held, numbers, sorter=order)]
+            chains = np.concatenate([part.chunk.streams for part in parts])[slots] >> FLAG_BITS
+        rows = Fields(store, limit).read(slots)
+        rows["per_row"]["ids"] = numbers + self.store.base
+        if details:
+            rows["per_row"] |= {"priorities": self.priorities_of(slots), "streams": chains}
+        return rows

@@ -1,4 +1,4 @@
-"""What a learner gets."""
+"""A batch of rows, with their weights and priorities."""
 
 import copy
 import math
@@ -7,15 +7,15 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
-from .net.retry import Reply
-from .protocol.arrays import Array, as_array, cast
-from .protocol.errors import InvalidRequest
-from .protocol.rows.replies import read_rows
-from .reading.merging import AXES, count_agents, merge
+from ..protocol.arrays import Array, as_array, cast
+from ..protocol.errors import InvalidRequest
+from ..protocol.rows.replies import Decoded
+from .merging import AXES, count_agents, merge
 
 if TYPE_CHECKING:
-    from .integrations.torch import TensorBatch
-    from .reading.origin import Origin
+    from .tensors import TensorBatch
+
+SendPriorities = Callable[[Array, Any], Any]
 
 
 class Batch:
@@ -26,17 +26,17 @@ class Batch:
     shape `[batch, length]`; padding is False and -1 there.
     """
 
-    def __init__(self, reply: Reply, update: Callable[[Array, Any], Any], origin: "Origin | None" = None) -> None:
-        self._layout, self._fields, notes = read_rows(reply)
+    def __init__(self, rows: Decoded, update: SendPriorities, origin: SendPriorities | None = None) -> None:
+        self._layout, self._fields, per_row, reply = rows
         self.data: dict[Any, Any] = self._layout.schema.structure.fill(self._fields) if self._layout else {}
-        self.ids: Array = notes["ids"]
-        self.probabilities: Array | None = notes.get("probabilities")
-        self.discounts: Array | None = notes.get("discounts")
-        self.step_ids: Array | None = notes.get("step_ids")
+        self.ids: Array = per_row["ids"]
+        self.probabilities: Array | None = per_row.get("probabilities")
+        self.discounts: Array | None = per_row.get("discounts")
+        self.step_ids: Array | None = per_row.get("step_ids")
         self.valid: Array | None = None if self.step_ids is None else self.step_ids >= 0
-        self._agents_valid: Array | None = notes.get("agents_valid")
+        self._agents_valid: Array | None = per_row.get("agents_valid")
         self._least_probability: float = reply.get("least_probability", 0.0)
-        self._reward: str | None = reply.get("parts", [reply])[0].get("reward")  # `discounts` is shaped like it.
+        self._reward: str | None = reply.get("reward")  # `discounts` is shaped like it.
         self._update = update
         self._origin = origin
 
@@ -44,7 +44,7 @@ class Batch:
         """Batches get saved and shared, and `_update` leads to the token."""
         if self._origin is None:
             return self.__dict__
-        return self.__dict__ | {"_update": self._origin.update_priorities}
+        return self.__dict__ | {"_update": self._origin}
 
     def __getitem__(self, name: Any) -> Any:
         """A top-level entry of `data`, or a nested field by its dotted name."""
@@ -91,7 +91,7 @@ class Batch:
 
     def to_torch(self, device: Any = "cpu") -> "TensorBatch":
         """This batch as tensors. On the CPU they share its memory; copies to CUDA are pinned and do not block."""
-        from .integrations.torch import TensorBatch
+        from .tensors import TensorBatch
 
         return TensorBatch(self, device)
 
@@ -137,7 +137,7 @@ class Batch:
         sizes = {"batch": len(self), "time": layout.length, "agent": count_agents(per_agent) if "agent" in axes else 0}
 
         def merged(array: Any, timed: bool = False, name: str | None = None) -> Any:
-            has = ["batch", *["time"] * timed, *["agent"] * (name in per_agent)]
+            has = [axis for axis, is_there in zip(AXES, (True, timed, name in per_agent), strict=True) if is_there]
             return None if array is None else merge(array, has, {axis: sizes[axis] for axis in axes})
 
         batch = copy.copy(self)

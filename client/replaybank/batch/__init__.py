@@ -1,0 +1,5 @@
+"""What a learner gets."""
+
+from .batch import Batch
+
+__all__ = ["Batch"]
