@@ -33,7 +33,7 @@ class Noise(ABC):
     @abstractmethod
     def _draw(self) -> Array: ...
 
-    def _restart(self, envs: Array) -> None:  # noqa: B027  Only noise with a memory has anything to do.
+    def _restart(self, envs: Array) -> None:  # Only noise with a memory has anything to do.
         pass
 
     def _parameter(self, value: Any, name: str, least: float = -math.inf) -> Array:

@@ -97,9 +97,9 @@ def test_the_limit_on_writers_gives_way_to_silence_and_receipts_expire(monkeypat
     for writer in (1, 2):
         table.record(receipts.RequestId(writer, 1))
     with pytest.raises(rb.OutOfSpace, match="limit of 2 writers"):
-        table.check_room()
-    monkeypatch.setattr(receipts, "_CROWDED_SECONDS", -5)
-    table.check_room()
+        table.find(receipts.RequestId(3, 1))
+    table._crowded_seconds = 0
+    assert table.find(receipts.RequestId(3, 1)) is None
     table.expire()
     assert table.find(receipts.RequestId(1, 1))
     monkeypatch.setattr(receipts, "_KEEP_SECONDS", -5)

@@ -45,7 +45,7 @@ class Rename(Once, total=False):
 
 class Clear(Once, total=False):
     writer: Int64  # With `sequence`, in place of a nonce: the server then remembers one entry for all our calls.
-    sequence: Int64
+    sequence: Natural
 
 
 class Append(Waiting, total=False):
@@ -54,7 +54,7 @@ class Append(Waiting, total=False):
     stream: Annotated[str | list[str] | None, "The stream that the rows continue, or one for each row."]
     cut: Annotated[list[bool] | None, "For each row, whether steps of its stream are missing before it."]
     writer: Annotated[Int64, "A random number, with `sequence`: a repeated append stores nothing twice."]
-    sequence: Annotated[Int64, "Rises with each of the writer's appends."]
+    sequence: Annotated[Natural, "Rises with each of the writer's appends."]
     packed: dict[str, Any] | None  # A chunk, in place of the four fields above.
     exact: bool  # The packed schema was learned from the server, and must still be its.
     exported: bool  # A server held these rows before, perhaps with NaN in a flag.
@@ -86,7 +86,7 @@ class Sample(SampleOptions, Waiting, total=False):
     batch_size: Required[Annotated[RowCount, "Rows, or windows."]]
     update: Annotated[PriorityUpdate | None, "Applied first, before any wait."]
     reader: Annotated[Int64, "A random number, with `sequence`: a batch that is lost can be taken back."]
-    sequence: Annotated[Int64, "Repeat a number for a batch that was lost. The next one acknowledges it."]
+    sequence: Annotated[Natural, "Repeat a number for a batch that was lost. The next one acknowledges it."]
     in_flight: Annotated[Natural, "How many earlier batches are on their way, and not acknowledged yet."]
 
 

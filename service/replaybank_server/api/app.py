@@ -13,7 +13,7 @@ from replaybank.protocol.errors import InvalidRequest, NotFound, ReplayError
 from ..service.catalog import Catalog
 from . import routes  # noqa: F401  Importing them registers them.
 from .http.access import Guard
-from .http.handler import RequestHandler, refusal
+from .http.handler import Answer, RequestHandler, refusal
 from .http.route import BUFFER, ROUTES, Route
 from .monitoring.dashboard import add_dashboard_files
 from .monitoring.metrics import add_metrics
@@ -42,13 +42,21 @@ class App:
             if path != "/healthz":
                 self._guard.admit(headers, scope.get("state", {}).get("account"))
         except ReplayError as error:
-            return await refusal(error, headers)(scope, receive, send)
+            return await self._handler.send(refusal(error, headers), scope, send)
         name, _, verb = path[len(_BUFFERS) :].partition("/")
         route = self._direct.get(verb)
         if route and route.method == scope["method"] and path.startswith(_BUFFERS):
-            reply = await self._handler.answer(route, name, scope, headers, receive)
-            return await reply(scope, receive, send)
+            answer = await self._handler.answer(route, name, scope, headers, receive)
+            return await self._handler.send(answer, scope, send)
         await self._fastapi(scope, receive, send)
+
+
+class _Response(Response):
+    def __init__(self, handler: RequestHandler, answer: Answer) -> None:
+        self.background, self._handler, self._answer = None, handler, answer
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self._handler.send(self._answer, scope, send)
 
 
 def _fastapi(handler: RequestHandler) -> FastAPI:
@@ -63,9 +71,8 @@ def _fastapi(handler: RequestHandler) -> FastAPI:
     async def no_such_route(request: Request, error: HTTPException) -> Response:
         kind = NotFound if error.status_code == 404 else InvalidRequest
         message = f"{error.detail}: {request.method} {request.scope['path']}; /docs lists the routes"
-        reply = refusal(kind(message, error.status_code), dict(request.scope["headers"]))
-        reply.headers.update(error.headers or {})
-        return reply
+        status, media_type, parts, _ = refusal(kind(message, error.status_code), dict(request.scope["headers"]))
+        return Response(b"".join(parts), status, error.headers, media_type.decode("latin-1"))
 
     for route in ROUTES:
         api.add_api_route(
@@ -84,6 +91,7 @@ def _fastapi(handler: RequestHandler) -> FastAPI:
 def _endpoint(route: Route, handler: RequestHandler) -> Any:
     async def endpoint(request: Request) -> Response:
         name = request.path_params.get("name", "")
-        return await handler.answer(route, name, request.scope, dict(request.scope["headers"]), request.receive)
+        answer = await handler.answer(route, name, request.scope, dict(request.scope["headers"]), request.receive)
+        return _Response(handler, answer)
 
     return endpoint

@@ -68,8 +68,8 @@ async def create(context: Context, message: Create) -> Reply:
 @route("GET", BUFFER)
 async def info(context: Context, message: messages.Find) -> Reply:
     """Gives the settings, `schema`, `size`, `bytes`, `counters`, `rates`, who is `waiting`, and `episodes`."""
-    message.setdefault("timeout", 0.0)
-    service, fields = await context.catalog.wait_for(context.name, context.caller(message)), message.get("fields", [])
+    context.timeout = context.timeout or 0.0
+    service, fields = await context.catalog.wait_for(context.name, context), message.get("fields", [])
     if message.get("brief"):
         return _describe(context, service)
     episodes = describe_episodes(service.buffer.table, [fields] if isinstance(fields, str) else fields)
@@ -86,7 +86,8 @@ async def delete(context: Context, message: messages.Once) -> Reply:
 @route("POST", f"{BUFFER}/append", yields=True)
 async def append(context: Context, message: messages.Append) -> messages.Appended:
     """Stores all rows or none. Gives `first_id` and `count`: the ids are consecutive."""
-    _require_together("writer", message.get("writer", 0), message.get("sequence", 0))
+    if bool(message.get("writer")) != bool(message.get("sequence")):
+        raise _not_together("writer")
     if packed := message.get("packed"):
         chunk = Chunk.from_message(packed)
         if chunk.blocks:
@@ -95,13 +96,13 @@ async def append(context: Context, message: messages.Append) -> messages.Appende
     else:
         service = context.catalog.find(context.name)
         chunk = plain_append(service.buffer, message)
-    buffer, caller = service.buffer, context.caller(message)
+    buffer = service.buffer
     if message.get("exact") and (buffer.schema is None or buffer.schema.encoded != chunk.schema.encoded):
         raise Conflict(f"buffer '{context.name}' has another schema now")
     if context.traffic.appends.is_crowded and chunk.nbytes >= LARGE_BYTES:
-        caller.timeout = 1.0 if caller.timeout is None else min(caller.timeout, 1.0)  # Others need its room.
+        context.timeout = 1.0 if context.timeout is None else min(context.timeout, 1.0)  # Others need its room.
     ended = None if message.get("ended") is None else _checked_ids(message["ended"])
-    reply = await service.append(chunk, message, caller)
+    reply = await service.append(chunk, message, context)
     if ended is not None:
         with suppress(OutOfSpace):  # Their silence will have the same effect.
             service.end_streams(ended >> FLAG_BITS)
@@ -114,9 +115,10 @@ async def append(context: Context, message: messages.Append) -> messages.Appende
 async def sample(context: Context, message: messages.Sample) -> Reply:
     """Waits for `min_size`, then draws. Gives `rows`, `ids`, `probabilities`, `least_probability` and `drawable`."""
     turn = Turn(message.get("reader", 0), message.get("sequence", 0), message.get("in_flight", 0))
-    _require_together("reader", turn.learner, turn.sequence)
+    if bool(turn.learner) != bool(turn.sequence):
+        raise _not_together("reader")
     service, request = _begin_sample(context, message)
-    return context.codec.spell_rows(await service.sample(request, context.caller(message), turn))
+    return context.codec.spell_rows(await service.sample(request, context, turn))
 
 
 @route("POST", f"{BUFFER}/share")
@@ -124,7 +126,7 @@ async def share(context: Context, message: messages.Share) -> Reply:
     if context.codec is not PACKED:
         raise InvalidRequest("only the Python client splits batches over shards")
     service, request = _begin_sample(context, message)
-    return service.sample_share(request, message, context.caller(message))
+    return service.sample_share(request, message, context)
 
 
 @route("POST", f"{BUFFER}/priorities")
@@ -155,7 +157,7 @@ async def update(context: Context, message: messages.Overwrite) -> messages.Appl
     else:
         schema = context.catalog.find(context.name).buffer.schema
         ids, chunk = pack_write_back(schema, ids, plain_fields(message.get("rows")))
-    return await context.catalog.find(context.name).overwrite(ids.ravel(), chunk, context.caller({}))
+    return await context.catalog.find(context.name).overwrite(ids.ravel(), chunk, context)
 
 
 @route("POST", f"{BUFFER}/get")
@@ -181,7 +183,6 @@ async def at(context: Context, message: messages.At) -> Reply:
 async def clear(context: Context, message: messages.Clear) -> Reply:
     """Drops every row. Settings and schema stay."""
     request = RequestId(message.get("writer", 0), message.get("sequence", 0))
-    _require_together("writer", *request)
     by_nonce = RequestId.of_nonce(message.get("nonce"), "clear", "")
     context.catalog.find(context.name).clear(request if request.sender else by_nonce)
     return {}
@@ -207,7 +208,7 @@ async def ticket(context: Context, message: Message) -> Reply:
 async def publish(context: Context, message: messages.Publish) -> Reply:
     """Stores policy parameters. Gives their `version`, which is higher than any before."""
     tree, least = plain_tree(message["tree"]), message.get("version", 0)
-    version = await context.catalog.publish(context.name, tree, least, message.get("nonce"), context.caller({}))
+    version = await context.catalog.publish(context.name, tree, least, message.get("nonce"), context)
     return {"version": version}
 
 
@@ -216,7 +217,7 @@ async def renumber(context: Context, message: messages.Renumber) -> Reply:
     """Raises the latest parameters' `version`, for a caller who has seen versions that the server has lost."""
     if not (parameters := context.catalog.parameters.get(checked_name(context.name))):
         return {"version": 0}
-    await parameters.until_writable(context.caller({}))
+    await parameters.until_writable(context)
     return {"version": parameters.renumber(message["version"])}
 
 
@@ -236,9 +237,8 @@ async def fetch(context: Context, message: messages.Fetch) -> messages.Fetched:
     return reply
 
 
-def _require_together(name: str, number: int, sequence: int) -> None:
-    if bool(number) != (sequence > 0) or sequence < 0:
-        raise InvalidRequest(f"give '{name}' and 'sequence' together: the first is not 0, and the second counts from 1")
+def _not_together(name: str) -> InvalidRequest:
+    return InvalidRequest(f"give '{name}' and 'sequence' together: the first is not 0, and the second counts from 1")
 
 
 def _describe(context: Context, service: BufferService) -> messages.Info:

@@ -15,7 +15,7 @@ from .readers.reader import check_reply_size
 from .storage.store import Store
 
 
-def admit_rows(buffer: Buffer, chunk: Chunk, *, may_hold_nan: bool = False) -> Chunk:
+def admit_rows(buffer: Buffer, chunk: Chunk, may_hold_nan: bool) -> Chunk:
     """The chunk under the buffer's schema, or under the one that it would give the buffer."""
     settings = buffer.settings
     schema = buffer.schema or with_float_reward(chunk.schema, settings.roles)

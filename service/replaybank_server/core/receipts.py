@@ -13,7 +13,6 @@ from replaybank.protocol.limits import MAX_WRITERS
 from replaybank.protocol.rows.stream_keys import named_key
 
 _KEEP_SECONDS = 86_400.0
-_CROWDED_SECONDS = 600.0  # In a full table, a sender that has been silent for this long makes room.
 
 
 class RequestId(NamedTuple):
@@ -36,23 +35,29 @@ class Receipt(NamedTuple):
 class Receipts:
     """The result of each sender's latest request. A buffer saves its own table, and the catalog has one for names."""
 
-    def __init__(self, size: int = MAX_WRITERS) -> None:
+    def __init__(self, size: int = MAX_WRITERS, crowded_seconds: float = 600.0) -> None:
+        """In a full table, a sender that has been silent for `crowded_seconds` makes room."""
         self.latest: OrderedDict[int, Receipt] = OrderedDict()
-        self._size = size
+        self._size, self._crowded_seconds = size, crowded_seconds
+
+    def new_rows(self, request: RequestId, rows: int, counts_rows: bool = False) -> int:
+        """How many of a request's last rows are new. With `counts_rows`, its number counts its sender's rows."""
+        last = self.latest.get(request.sender)
+        if last is None:
+            if request.sender and len(self.latest) >= self._size and self._oldest_age() < self._crowded_seconds:
+                raise OutOfSpace(
+                    f"over the limit of {self._size:,} writers in {self._crowded_seconds:.0f} s: reuse them"
+                )
+            return rows
+        if counts_rows:
+            return min(max(request.sequence - last.sequence, 0), rows)
+        if request.sequence < last.sequence:
+            raise Conflict(f"sequence {request.sequence} comes after {last.sequence} from the same writer")
+        return rows if request.sequence > last.sequence else 0
 
     def find(self, request: RequestId) -> Receipt | None:
         """None if the request is new."""
-        last = self.latest.get(request.sender)
-        if last is None or request.sequence > last.sequence:
-            return None
-        if request.sequence < last.sequence:
-            raise Conflict(f"sequence {request.sequence} comes after {last.sequence} from the same writer")
-        return last
-
-    def check_room(self) -> None:
-        """For a new sender, whose receipt must not push out one that may still be needed."""
-        if len(self.latest) >= self._size and self._oldest_age() < _CROWDED_SECONDS:
-            raise OutOfSpace(f"over the limit of {self._size:,} writers in {_CROWDED_SECONDS:.0f} s: reuse them")
+        return None if self.new_rows(request, 1) else self.latest[request.sender]
 
     def record(self, request: RequestId, result: tuple[int, int] = (0, 0)) -> None:
         if request.sender:

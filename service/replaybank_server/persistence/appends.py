@@ -13,13 +13,7 @@ from replaybank.protocol.blocks.table import ENTRY, BlockTable
 from replaybank.protocol.rows.chunk import Chunk
 from replaybank.protocol.schema.schema import Schema
 
-from ..core.kernels import (
-    Bytes,
-    BytesOut,
-    Ints,
-    copy_bytes,
-    kernel,
-)
+from ..core.kernels import Bytes, BytesOut, Ints, copy_bytes, kernel
 from ..core.receipts import RequestId
 from ..core.selectors.prioritized import with_defaults
 from ..core.tables.table import Table

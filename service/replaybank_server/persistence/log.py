@@ -19,7 +19,7 @@ from .records import FORMAT, Damage, Kind, Records, Torn, message_record, read_r
 
 logger = logging.getLogger("replaybank")
 
-_UNSYNCED_BYTES = 2**29
+MAX_UNSYNCED_BYTES = 2**29
 
 
 def numbered(directory: Path, *suffixes: str) -> list[Path]:
@@ -40,7 +40,7 @@ class Log:
         self._has_scrap = False  # Whether a failed write may have left bytes behind.
 
     def why_not_write(self) -> str | None:
-        return f"the disk is {format_size(self.unsynced)} behind" if self.unsynced > _UNSYNCED_BYTES else None
+        return f"the disk is {format_size(self.unsynced)} behind" if self.unsynced > MAX_UNSYNCED_BYTES else None
 
     def write(self, parts: list[Any]) -> int:
         """All of `parts`, or OutOfSpace and none. Returns their size."""

@@ -20,16 +20,20 @@ from ..core.settings import Settings
 from ..core.stats.history import History
 from ..core.storage.breaks import Marked, mark_breaks
 from ..core.storage.grouping import Grouping, group_by_stream
+from ..core.tables.kinds import table_type
 from ..core.tables.table import SampleRequest, Table
 from ..persistence.journal import Journal
+from ..persistence.log import MAX_UNSYNCED_BYTES
 from .deliveries import Deliveries, Turn
-from .waiters import Caller, Obstacle, Waiters
+from .waiters import Caller, Waiters
 
 logger = logging.getLogger("replaybank")
 
 
 class BufferService(ABC):
     """What all kinds of table share. A call that a kind does not have is refused here."""
+
+    takes_whole_appends = False  # Otherwise, of more rows than fit, the last stay.
 
     def __init__(self, journal: Journal, quota: Quota) -> None:
         self.buffer = journal.buffer
@@ -48,10 +52,10 @@ class BufferService(ABC):
     def close_learner(self, learner: int, sequence: int) -> None:
         """The batches that it was sent after number `sequence` never reached it, or were not finished."""
 
-    def acknowledge_revocably(self, learner: int, sequence: int) -> None:  # noqa: B027
+    def acknowledge_revocably(self, learner: int, sequence: int) -> None:
         """The learner is done with that batch, unless it closes within a moment."""
 
-    def end_streams(self, names: Array) -> None:  # noqa: B027
+    def end_streams(self, names: Array) -> None:
         """No more steps follow in these streams, or only after a cut."""
 
     def sample_share(self, request: SampleRequest, share: Share, caller: Caller) -> ShardReport:
@@ -73,21 +77,26 @@ class BufferService(ABC):
 
     async def append(self, chunk: Chunk, message: Append, caller: Caller) -> Appended:
         """`message` says how to recognise a repeat."""
-        buffer = self.buffer
-        if not len(chunk.rows):
+        buffer, rows = self.buffer, len(chunk.rows)
+        if not rows:
             return {"first_id": buffer.base + buffer.counters["appended"], "count": 0}
+        if self.takes_whole_appends and rows > (capacity := buffer.settings.capacity):
+            raise InvalidRequest(
+                f"{rows} rows at once are more than {buffer.settings.kind} '{buffer.name}' holds: {capacity}"
+            )
         request = RequestId(message.get("writer", 0), message.get("sequence", 0))
         counts_rows, may_hold_nan = message.get("counts_rows", False), message.get("exported", False)
 
         def obstacle() -> str | None:
-            return self._why_not_append() if self._new_rows(chunk, request, counts_rows) else None
+            return self._why_not_append() if buffer.receipts.new_rows(request, rows, counts_rows) else None
 
-        if self._why_not_append() and obstacle():
-            self._admit(chunk, may_hold_nan)  # So that a bad request is not kept waiting.
+        may_be_held = (buffer.table and buffer.table.why_not_append()) or self.journal.log.unsynced > MAX_UNSYNCED_BYTES
+        if may_be_held and obstacle():
+            admit_rows(buffer, chunk, may_hold_nan)  # So that a bad request is not kept waiting.
             await self.waiters.until_clear("append", None, obstacle, caller)
-        if count := self._new_rows(chunk, request, counts_rows):
-            new = chunk if count == len(chunk.rows) else chunk.select(slice(-count, None))
-            first = self._store(self._admit(new, may_hold_nan), request)
+        if count := buffer.receipts.new_rows(request, rows, counts_rows):
+            chunk = admit_rows(buffer, chunk if count == rows else chunk.select(slice(-count, None)), may_hold_nan)
+            first = self._store(chunk, request, was_held=bool(may_be_held))
         else:
             first, count = buffer.receipts.latest[request.sender].result
         return {"first_id": buffer.base + first, "count": count}
@@ -148,9 +157,18 @@ class BufferService(ABC):
         info["bytes"] |= {"disk": self.journal.disk_bytes, "unsynced": self.journal.log.unsynced}
         return info | {"rates": self.history.rates(), "waiting": self.waiters.describe()}
 
-    async def _wait_to_sample(self, request: SampleRequest, obstacle: Obstacle, caller: Caller) -> None:
+    @abstractmethod
+    def _why_not_sample(self, request: SampleRequest, turn: Turn) -> str | None: ...
+
+    def _why_not_sample_yet(self, request: SampleRequest) -> str:
+        """For a buffer that has no table."""
+        settings = self.buffer.settings
+        table_type(settings).check_options(settings, request)
+        return settings.describe_lack(0, settings.rows_needed_for(request.batch_size))
+
+    async def _wait_to_sample(self, request: SampleRequest, turn: Turn, caller: Caller) -> None:
         try:
-            await self.waiters.until_clear("sample", request, obstacle, caller)
+            await self.waiters.until_clear("sample", request, lambda: self._why_not_sample(request, turn), caller)
         except Timeout:
             if request not in self._timed_out:
                 self._timed_out.append(request)
@@ -170,25 +188,10 @@ class BufferService(ABC):
         reason = self.buffer.table and self.buffer.table.why_not_append()
         return reason if reason and not self._starved() else self.journal.log.why_not_write()
 
-    def _new_rows(self, chunk: Chunk, request: RequestId, counts_rows: bool) -> int:
-        """With `counts_rows`, the sequence number counts the writer's rows up to the chunk's last."""
-        receipts, rows = self.buffer.receipts, len(chunk.rows)
-        last = receipts.latest.get(request.sender)
-        if last is None:
-            if request.sender:
-                receipts.check_room()
-            return rows
-        if counts_rows:
-            return min(max(request.sequence - last.sequence, 0), rows)
-        return 0 if receipts.find(request) else rows
+    def _make_room(self) -> None:
+        """For an append that the table had no room for, and that goes ahead for the starved."""
 
-    def _admit(self, chunk: Chunk, may_hold_nan: bool) -> Chunk:
-        return admit_rows(self.buffer, chunk, may_hold_nan=may_hold_nan)
-
-    def _make_room(self) -> None:  # noqa: B027
-        """The last step before an append is logged."""
-
-    def _store(self, chunk: Chunk, request: RequestId) -> int:
+    def _store(self, chunk: Chunk, request: RequestId, *, was_held: bool) -> int:
         """Returns the first row's number."""
         buffer, marked = self.buffer, None
         table = buffer.table or self.quota.make_table(buffer.settings, chunk.schema, buffer.base)
@@ -199,7 +202,8 @@ class BufferService(ABC):
                 self._release_streams(table, grouping)
             marked = mark_breaks(table.store, chunk, grouping)
             chunk = marked.chunk
-        self._make_room()
+        if was_held:
+            self._make_room()
         first = table.store.end
         self.journal.write_append(table, chunk, request)
         if is_first := buffer.table is None:

@@ -48,7 +48,7 @@ class Catalog:
         self._data = data
         self._waiters = Waiters("the server")
         self._disk_tasks = DiskTasks()
-        self._receipts = Receipts(_NONCES)
+        self._receipts = Receipts(_NONCES, 0.0)
         self._rebuilding: set[str] = set()
         self._has_discarded = True
         for name, folders in sorted(data.folders("buffers").items()):

@@ -6,10 +6,9 @@ from typing import cast
 from replaybank.protocol.errors import Conflict, InvalidRequest, OutOfSpace
 from replaybank.protocol.limits import MAX_READERS
 from replaybank.protocol.messages import Info, Rows
-from replaybank.protocol.rows.chunk import Chunk
 
 from ..core.tables.leases import Lease
-from ..core.tables.queue import Acknowledgement, QueueTable, check_options
+from ..core.tables.queue import Acknowledgement, QueueTable
 from ..core.tables.table import SampleRequest
 from .buffer_service import BufferService
 from .deliveries import Turn
@@ -17,6 +16,8 @@ from .waiters import Caller
 
 
 class QueueService(BufferService):
+    takes_whole_appends = True
+
     @property
     def table(self) -> QueueTable | None:
         return cast("QueueTable | None", self.buffer.table)
@@ -27,7 +28,7 @@ class QueueService(BufferService):
             raise InvalidRequest(f"buffer '{self.buffer.name}' is a queue, so it has no prefetch: open it again")
         if self._why_not_sample(request, turn):
             self._acknowledge(turn.learner, turn.sequence - 1, "done")
-            await self._wait_to_sample(request, lambda: self._why_not_sample(request, turn), caller)
+            await self._wait_to_sample(request, turn, caller)
         table = self.table
         assert table is not None
         caller.check_room(request.batch_size * table.store.schema.raw_bytes)
@@ -65,9 +66,7 @@ class QueueService(BufferService):
         self._deliveries.require_open(turn.learner)
         if table := self.table:
             return None if self._repeated(table, turn) else table.why_too_few(request)
-        settings = self.buffer.settings
-        check_options(settings, request)
-        return settings.describe_lack(0, settings.rows_needed_for(request.batch_size))
+        return self._why_not_sample_yet(request)
 
     def _repeated(self, table: QueueTable, turn: Turn) -> Lease | None:
         """The batch that this request got before. None if it is new, and there is room for it."""
@@ -90,13 +89,6 @@ class QueueService(BufferService):
             self.journal.write_acknowledgement(learner, sequence, how)
             self.table.acknowledge(learner, sequence, how)
             self.waiters.wake()
-
-    def _admit(self, chunk: Chunk, may_hold_nan: bool) -> Chunk:
-        if len(chunk) > (capacity := self.buffer.settings.capacity):
-            raise InvalidRequest(
-                f"{len(chunk)} rows at once are more than queue '{self.buffer.name}' holds: {capacity}"
-            )
-        return super()._admit(chunk, may_hold_nan)
 
     def _make_room(self) -> None:
         """A full queue lets an append in only for learners who find its rows too old. Those rows go."""

@@ -17,7 +17,7 @@ from ..core.selectors.selector import Candidates
 from ..core.stats.episodes import corrected_returns, rewards_of
 from ..core.stats.histograms import priority_histogram
 from ..core.storage.store import Store
-from ..core.tables.ring import RingTable, check_options
+from ..core.tables.ring import RingTable
 from ..core.tables.table import SampleRequest
 from ..persistence.journal import Journal
 from .buffer_service import BufferService
@@ -44,7 +44,7 @@ class RingService(BufferService):
         if (lost := self._deliveries.take_back(turn)) and self.table:
             self.table.take_back(lost)
         if self._why_not_sample(request, turn):
-            await self._wait_to_sample(request, lambda: self._why_not_sample(request, turn), caller)
+            await self._wait_to_sample(request, turn, caller)
         rows = self._draw(request, request.batch_size, caller)
         if turn.learner:
             self._deliveries.note_sent(turn, request.batch_size)
@@ -59,7 +59,7 @@ class RingService(BufferService):
     def sample_share(self, request: SampleRequest, share: Share, caller: Caller) -> ShardReport:
         """It never waits: whether the shards together have enough is for the client."""
         table, generation = self.table, self.buffer.generation
-        check_options(self.buffer.settings, request)
+        RingTable.check_options(self.buffer.settings, request)
         found = table.plan(request).selector.candidates() if table else Candidates(0, 0.0, 0.0)
         if table and share["generation"] == generation:
             table.raise_max_priority(share["max_priority"])
@@ -133,9 +133,7 @@ class RingService(BufferService):
         self._deliveries.require_open(turn.learner)
         if table := self.table:
             return table.why_too_few(request) or table.limiter.why_not_sample()
-        settings = self.buffer.settings
-        check_options(settings, request)
-        return settings.describe_lack(0, settings.rows_needed_for(request.batch_size))
+        return self._why_not_sample_yet(request)
 
     def _draw(self, request: SampleRequest, count: int, caller: Caller) -> Rows:
         table = self.table

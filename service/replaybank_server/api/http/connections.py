@@ -17,20 +17,18 @@ class _Joiner:
 
     def __init__(self, transport: Any) -> None:
         self._transport = transport
-        self._held: list[bytes] | None = None
+        self._head: bytes | None = None
+        self.holds_head = False  # Set by whoever is about to write a head, and a body after it.
         self.close, self.is_closing = transport.close, transport.is_closing
 
-    def hold_head(self) -> None:
-        self._held = []
-
     def write(self, data: bytes) -> None:
-        if self._held is None:
-            self._transport.write(data)
-        elif self._held:
-            self._transport.writelines([self._held.pop(), data])
-            self._held = None
+        if self.holds_head:
+            self._head, self.holds_head = data, False
+        elif self._head:
+            self._transport.writelines([self._head, data])
+            self._head = None
         else:
-            self._held.append(data)
+            self._transport.write(data)
 
 
 class BoundedProtocol(HttpToolsProtocol):
@@ -43,7 +41,7 @@ class BoundedProtocol(HttpToolsProtocol):
     def connection_made(self, transport: Any) -> None:
         super().connection_made(transport)
         self._joiner: Any = _Joiner(transport)
-        self.app_state = {"hold_head": self._joiner.hold_head}  # uvicorn gives each request a copy.
+        self.app_state = {"joiner": self._joiner}  # uvicorn gives each request a copy.
 
     def data_received(self, data: bytes) -> None:
         self._received += len(data)

@@ -1,12 +1,13 @@
 """One request, from its bytes to its reply's."""
 
 import logging
+from bisect import bisect_left
+from collections.abc import Sequence
 from time import perf_counter
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import parse_qs
 
 from pydantic import ValidationError
-from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from replaybank.protocol.errors import InvalidRequest, ReplayError, ServerFault, Unavailable
@@ -19,44 +20,25 @@ from ..formats.codecs import JSON, PACKED, Codec, codec_named
 from .access import Headers
 from .backpressure import LARGE_BYTES, Traffic
 from .route import BUFFER, Context, Route
-from .timings import Timings
+from .timings import BOUNDS, Timings
 
 logger = logging.getLogger("replaybank")
 
-
-class Parts(Response):
-    """A reply that is sent from its parts without joining them."""
-
-    def __init__(self, status: int, codec: Codec, parts: list[Bytes], traffic: Traffic | None = None) -> None:
-        self.status_code = status
-        self.background = None
-        self._parts = parts
-        self._size = sum(map(len, parts))
-        self._traffic = traffic
-        self.raw_headers = [(b"content-type", codec.media_type), (b"content-length", b"%d" % self._size)]
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["method"] != "HEAD" and (hold_head := scope.get("state", {}).get("hold_head")):
-            hold_head()
-        await send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})
-        if self._size < LARGE_BYTES or self._traffic is None:
-            return await send({"type": "http.response.body", "body": b"".join(self._parts)})
-        self._traffic.reply_bytes += self._size
-        try:
-            for part in self._parts:
-                await send({"type": "http.response.body", "body": part, "more_body": True})
-            await send({"type": "http.response.body"})  # Returns once the rest has left.
-        finally:
-            self._traffic.reply_bytes -= self._size
+_BY_QUERY = ("GET", "DELETE")
+_CHALLENGE = b"www-authenticate", b'Basic realm="replaybank: the token is the password"'
 
 
-def refusal(error: ReplayError, headers: Headers) -> Parts:
+class Answer(NamedTuple):
+    status: int
+    media_type: bytes
+    parts: list[Bytes]
+    headers: Sequence[tuple[bytes, bytes]] = ()
+
+
+def refusal(error: ReplayError, headers: Headers) -> Answer:
     codec = codec_named(headers.get(b"accept")) or codec_named(headers.get(b"content-type")) or JSON
-    message = str(error)[:2000].encode(errors="replace").decode()
-    reply = Parts(error.status, codec, codec.encode({"error": type(error).__name__, "message": message}))
-    if error.status == 401:
-        reply.raw_headers.append((b"www-authenticate", b'Basic realm="replaybank: the token is the password"'))
-    return reply
+    body = codec.encode({"error": type(error).__name__, "message": str(error)[:2000].encode(errors="replace").decode()})
+    return Answer(error.status, codec.media_type, body, [_CHALLENGE] if error.status == 401 else [])
 
 
 class RequestHandler:
@@ -65,15 +47,15 @@ class RequestHandler:
         self._catalog = catalog
         self._traffic = Traffic(max(2 * catalog.max_body, catalog.budget.limit // 16))
 
-    async def answer(self, route: Route, name: str, scope: Scope, headers: Headers, receive: Receive) -> Parts:
+    async def answer(self, route: Route, name: str, scope: Scope, headers: Headers, receive: Receive) -> Answer:
         started, traffic, reserved = perf_counter(), self._traffic, 0
         allowance = traffic.appends if route.yields else traffic.others
         sent_as = codec_named(headers.get(b"content-type"))
         codec = codec_named(headers.get(b"accept")) or sent_as or JSON
-        limit = min(self._catalog.max_body, sent_as.body_limit) if sent_as else self._catalog.max_body
         try:
             if sent_as and sent_as.decode is PACKED.decode and sent_as is not PACKED:
                 raise InvalidRequest(mismatch(sent_as.media_type.decode("latin-1"), "client", "server"), 415)
+            limit = min(self._catalog.max_body, sent_as.body_limit) if sent_as else self._catalog.max_body
             size = limit if b"transfer-encoding" in headers else int(headers.get(b"content-length", 0))
             if size > limit:
                 raise self._too_large(route, size, limit)
@@ -83,17 +65,47 @@ class RequestHandler:
             body = await self._read_body(route, receive, limit)
             if route.yields:
                 await traffic.append_gate.enter()
-            message = _checked_message(route, scope, headers, sent_as, body)
-            reply = await route.handler(Context(self._catalog, name, codec, receive, traffic), message)
-            return Parts(200, codec, codec.encode(reply), traffic)
+            if sent_as and body and route.method not in _BY_QUERY:
+                content = sent_as.decode(body)
+            else:
+                content = _without_body(route, scope, headers, sent_as, body)
+            try:
+                message = route.adapter.validator.validate_python(content)
+            except ValidationError as error:
+                raise InvalidRequest(_explain(error)) from None
+            context = Context(
+                receive, traffic.check_room, catalog=self._catalog, name=name, codec=codec, traffic=traffic
+            )
+            if type(message) is dict:
+                context.timeout, context.waited = message.get("timeout"), message.get("waited", 0.0)
+            return Answer(200, codec.media_type, codec.encode(await route.handler(context, message)))
         except Exception as caught:
-            error = caught if isinstance(caught, ReplayError) else _report_bug(route, caught)
-            self.timings.refusals[route.handler.__name__, type(error).__name__] += 1
-            return refusal(error, headers)
+            refused = caught if isinstance(caught, ReplayError) else _report_bug(route, caught)
+            self.timings.refusals[route.handler.__name__, type(refused).__name__] += 1
+            return refusal(refused, headers)
         finally:
-            self.timings.latencies[route.handler.__name__].add(perf_counter() - started)
+            seconds = perf_counter() - started
+            self.timings.requests[route.handler.__name__, bisect_left(BOUNDS, seconds)] += 1
+            self.timings.seconds[route.handler.__name__] += seconds
             if reserved:
                 allowance.release(reserved)
+
+    async def send(self, answer: Answer, scope: Scope, send: Send) -> None:
+        """A large one goes from its parts, without joining them."""
+        size = sum(map(len, answer.parts))
+        headers = [(b"content-type", answer.media_type), (b"content-length", b"%d" % size), *answer.headers]
+        if scope["method"] != "HEAD" and (joiner := scope.get("state", {}).get("joiner")):
+            joiner.holds_head = True
+        await send({"type": "http.response.start", "status": answer.status, "headers": headers})
+        if size < LARGE_BYTES:
+            return await send({"type": "http.response.body", "body": b"".join(answer.parts)})
+        self._traffic.reply_bytes += size
+        try:
+            for part in answer.parts:
+                await send({"type": "http.response.body", "body": part, "more_body": True})
+            await send({"type": "http.response.body"})  # Returns once the rest has left.
+        finally:
+            self._traffic.reply_bytes -= size
 
     async def _read_body(self, route: Route, receive: Receive, limit: int) -> bytes:
         pieces, size = [], 0
@@ -121,19 +133,14 @@ def _report_bug(route: Route, error: Exception) -> ServerFault:
     return ServerFault(f"a bug in the replaybank server ({type(error).__name__}); its log has the traceback")
 
 
-def _checked_message(route: Route, scope: Scope, headers: Headers, codec: Codec | None, body: bytes) -> Any:
-    if route.method in ("GET", "DELETE"):
+def _without_body(route: Route, scope: Scope, headers: Headers, codec: Codec | None, body: bytes) -> Any:
+    if route.method in _BY_QUERY:
         query = parse_qs(scope["query_string"].decode("latin-1"))
-        content = {key: values[0] if len(values) == 1 else values for key, values in query.items()}
-    elif codec is None and (body or b"content-type" in headers):
+        return {key: values[0] if len(values) == 1 else values for key, values in query.items()}
+    if codec is None and (body or b"content-type" in headers):
         # A web page can send the form types anywhere without asking, so they are never read.
         raise InvalidRequest("send 'Content-Type: application/json' or 'application/msgpack'", 415)
-    else:
-        content = codec.decode(body) if codec and body else {}
-    try:
-        return route.adapter.validator.validate_python(content)
-    except ValidationError as error:
-        raise InvalidRequest(_explain(error)) from None
+    return {}
 
 
 def _explain(error: ValidationError) -> str:

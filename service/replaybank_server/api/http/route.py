@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, get_type_hints
 
 from pydantic import ConfigDict, TypeAdapter, with_config
 
-from replaybank.protocol.messages import Message, Waiting
+from replaybank.protocol.messages import Message
 
 from ...service.catalog import Catalog
 from ...service.waiters import Caller
@@ -19,16 +19,12 @@ Reply = Mapping[str, Any]
 with_config(ConfigDict(extra="forbid"))(Message)  # For all messages, which the client defines without pydantic.
 
 
-@dataclass(slots=True)
-class Context:
+@dataclass(slots=True, kw_only=True)
+class Context(Caller):
     catalog: Catalog
     name: str
     codec: Codec  # Of the reply.
-    hung_up: Callable[[], Awaitable[Any]]
     traffic: Traffic
-
-    def caller(self, message: Waiting) -> Caller:
-        return Caller(self.hung_up, self.traffic.check_room, message.get("timeout"), message.get("waited", 0.0))
 
     def reply_limit(self) -> int:
         """For a read, whose size is not known yet."""

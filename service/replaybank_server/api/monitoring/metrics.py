@@ -114,9 +114,9 @@ def _requests(timings: Timings) -> Iterator[Metric]:
         "replaybank_request_seconds", "From a request's headers to its encoded reply, waits included.", labels=["route"]
     )
     bounds = [*map(str, BOUNDS), "+Inf"]
-    for route, latency in timings.latencies.items():
-        buckets = list(zip(bounds, itertools.accumulate(latency.counts), strict=True))
-        seconds.add_metric([route], buckets, latency.seconds)
+    for route, total in timings.seconds.items():
+        counts = itertools.accumulate(timings.requests[route, index] for index in range(len(bounds)))
+        seconds.add_metric([route], list(zip(bounds, counts, strict=True)), total)
     refusals = CounterMetricFamily("replaybank_refusals", "Requests that ended in an error.", labels=["route", "error"])
     for labels, count in timings.refusals.items():
         refusals.add_metric(labels, count)

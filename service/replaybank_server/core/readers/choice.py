@@ -4,7 +4,6 @@ from replaybank.protocol.messages import SampleOptions
 
 from ..storage.store import Store
 from . import n_step, windows
-from .fields import Fields
 from .reader import Reader
 
 # Each gets the store, the request's options and the reply's limit. The first that gives a reader is taken.
@@ -15,4 +14,4 @@ def choose_reader(store: Store, options: SampleOptions, limit: int) -> Reader:
     for choose in CHOICES:
         if reader := choose(store, options, limit):
             return reader
-    return Fields(store, limit)
+    return Reader(store, limit)

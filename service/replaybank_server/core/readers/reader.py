@@ -1,7 +1,6 @@
 """What a reader is, and the gathering that all of them share. `choice` lists them."""
 
 import functools
-from abc import ABC, abstractmethod
 from collections.abc import Collection
 from typing import Any
 
@@ -13,12 +12,16 @@ from replaybank.protocol.limits import MAX_BATCH_ROWS, format_size
 from replaybank.protocol.messages import Blocks, Rows
 from replaybank.protocol.rows.columns import Layout, place_columns
 
+from ..storage import ring
 from ..storage.pool import Pool
 from ..storage.store import Store
 
 
-class Reader(ABC):
-    """Serves one kind of request for as long as it is repeated. `limit` is the most bytes that a reply may hold."""
+class Reader:
+    """Gives each row's own fields, and subclasses more. `limit` is the most bytes that a reply may hold.
+
+    It serves one kind of request for as long as that is repeated.
+    """
 
     steps = 1  # In a reply, for each drawn row.
 
@@ -26,19 +29,19 @@ class Reader(ABC):
         self.store = store
         self.limit = limit
 
-    def check(self) -> None:  # noqa: B027
+    def check(self) -> None:
         """Raises if the rows that are stored now cannot be read this way."""
 
-    @abstractmethod
-    def read(self, slots: Array) -> Rows: ...
+    def read(self, slots: Array) -> Rows:
+        return self.gather(Layout(self.store.schema, len(slots)), slots)
 
     def gather(self, layout: Layout, slots: Array, others: tuple[str, ...] = (), other_slots: Any = None) -> Rows:
         """The fields in `others` come from `other_slots`, and the rest from `slots`."""
         store, (spans, other_spans, size) = self.store, _spans(layout, others)
         columns = np.empty(size, np.uint8)
-        store.ring.gather(slots, spans, columns)
+        ring.gather(store.rows, slots, spans, columns)
         if others:
-            store.ring.gather(other_slots, other_spans, columns)
+            ring.gather(store.rows, other_slots, other_spans, columns)
         blocks = [self._blocks(pool, layout, columns) for pool in store.pools]
         per_row = {"ids": store.ids_of(slots)}
         return {"schema": store.schema.encoded, "columns": columns, "blocks": blocks, "per_row": per_row}

@@ -45,10 +45,9 @@ class Prioritized(Weights):
         return np.where(self._is_open[slots], self._tree.masses[slots], np.nan)
 
     def add(self, slots: Array, given: Array, windows: Windows) -> None:
-        filled = with_defaults(given, self.max_priority)
-        self.max_priority = max(self.max_priority, filled.item(filled.argmax()))
-        self._priorities[slots] = filled[len(given) - len(slots) :]
-        self._open_count += _switch(self._is_open, slots, True)
+        is_any_given = np.count_nonzero(given == given)
+        self._priorities[slots] = self._fill(given)[len(given) - len(slots) :] if is_any_given else self.max_priority
+        self._is_open[slots], self._open_count = True, self.store.size
         self._refresh(slots)
 
     def remove(self, slots: Array) -> None:
@@ -84,6 +83,11 @@ class Prioritized(Weights):
             self._mass_rule = alpha, eps
             self._refresh(self.store.slots_of(self.store.head, self.store.end))
 
+    def _fill(self, given: Array) -> Array:
+        filled = with_defaults(given, self.max_priority)
+        self.max_priority = max(self.max_priority, filled.item(filled.argmax()))
+        return filled
+
     def _refresh(self, slots: Array) -> None:
         _weigh(self._priorities, self._is_open, self._tree.masses, slots, *self._mass_rule)
         self._tree.propagate(slots)
@@ -95,8 +99,7 @@ class PrioritizedWindows(Prioritized):
     """A window is drawn by the slot of its first step, which opens once the window is finished."""
 
     def add(self, slots: Array, given: Array, windows: Windows) -> None:
-        filled = with_defaults(given, self.max_priority)
-        self.max_priority = max(self.max_priority, filled.item(filled.argmax()))
+        filled = self._fill(given)
         self._priorities[slots] = np.nan  # Unless an update comes first, it is set when the window is whole.
         self.remove(slots)
         by_row = windows.completed_by != NO_ROW

@@ -8,14 +8,7 @@ import numpy as np
 
 from replaybank.protocol.arrays import Array
 
-from ..kernels import (
-    Floats,
-    FloatsOut,
-    Ints,
-    IntsOut,
-    kernel,
-    prefetch,
-)
+from ..kernels import Floats, FloatsOut, Ints, IntsOut, kernel, prefetch
 from ..storage.memory import reserve
 
 _FAN = 8

@@ -14,13 +14,7 @@ from replaybank.protocol.rows.stream_keys import CUT, RESET
 from replaybank.protocol.schema.flags import any_set
 from replaybank.protocol.schema.schema import Column
 
-from ..kernels import (
-    BoolsOut,
-    Ints,
-    kernel,
-    reads,
-    same_bytes,
-)
+from ..kernels import BoolsOut, Ints, kernel, reads, same_bytes
 from .grouping import Grouping
 from .store import Chaining, Store
 

@@ -7,11 +7,7 @@ import numpy as np
 from replaybank.protocol.arrays import Array
 from replaybank.protocol.rows.stream_keys import FLAG_BITS
 
-from ..kernels import (
-    IntsOut,
-    kernel,
-    reads,
-)
+from ..kernels import IntsOut, kernel, reads
 
 _GOLDEN_RATIO = np.uint64(0x9E3779B97F4A7C15)
 

@@ -12,11 +12,7 @@ from replaybank.protocol.errors import InvalidRequest
 from replaybank.protocol.rows.chunk import Chunk
 from replaybank.protocol.schema.schema import Group
 
-from ..kernels import (
-    Bytes,
-    Ints,
-    kernel,
-)
+from ..kernels import Bytes, Ints, kernel
 
 _SLICE_BYTES = 2**19
 

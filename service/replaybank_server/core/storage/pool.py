@@ -14,18 +14,7 @@ from replaybank.protocol.blocks.table import ENTRY, BlockTable
 from replaybank.protocol.messages import Blocks
 from replaybank.protocol.schema.schema import Group
 
-from ..kernels import (
-    Bytes,
-    BytesOut,
-    Ints,
-    IntsOut,
-    copy_bytes,
-    helper,
-    kernel,
-    prefetch,
-    reads,
-    writes,
-)
+from ..kernels import Bytes, BytesOut, Ints, IntsOut, copy_bytes, helper, kernel, prefetch, reads, writes
 from .memory import reserve
 
 # `chain` leads to the bucket's next block, or the next unused handle. `number` is scratch space, and 0 between calls.

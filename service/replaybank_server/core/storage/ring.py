@@ -1,64 +1,29 @@
-"""The rows themselves: packed, in a circle, and named by ids that are never used twice."""
+"""The kernels that read a ring of packed rows."""
 
 from typing import Annotated
 
 import numpy as np
 
 from replaybank.protocol.arrays import Array
-from replaybank.protocol.schema.schema import PREFIX_BYTES
 
-from ..kernels import (
-    BytesOut,
-    Ints,
-    IntsOut,
-    copy_bytes,
-    kernel,
-    prefetch,
-    reads,
-)
-from .memory import reserve
+from ..kernels import BytesOut, Ints, IntsOut, copy_bytes, kernel, prefetch, reads
 
 _PREFETCH_BYTES = 256
 _ROWS_AT_ONCE = 64
 
 
-class Ring:
-    """Row number `n` lies in slot `n % slots`. Packing a row's fields together makes a draw one run of memory."""
-
-    def __init__(self, slots: int, width: int) -> None:
-        self.slots = slots
-        self.rows = reserve((slots, width), np.uint8)
-
-    def store(self, first: int, appended: Array) -> None:
-        """Writes at most `slots` appended rows, without their prefixes, from row number `first` on."""
-        start = first % self.slots
-        room = self.slots - start
-        if len(appended) > room:
-            self.rows[: len(appended) - room] = appended[room:, PREFIX_BYTES:]
-            appended = appended[:room]
-        self.rows[start : start + len(appended)] = appended[:, PREFIX_BYTES:]
-
-    def numbers(self, slots: Array, head: int, base: int) -> Array:
-        """The numbers of the live rows in `slots`, plus `base`."""
-        numbers = np.empty(slots.shape, np.int64)
-        _number(slots.ravel(), head % self.slots, self.slots, base + head, numbers.ravel())
-        return numbers
-
-    def gather(self, slots: Array, spans: Array, out: Array) -> None:
-        """For each span (offset in the row, size, offset in `out`) writes that column of `slots`; zeros for slot -1."""
-        _gather(self.rows, slots, spans, out)
-
-
 @kernel
-def _number(slots: Ints, head_slot: int, count: int, first: int, numbers: IntsOut) -> None:
+def number_slots(slots: Ints, head_slot: int, count: int, first: int, numbers: IntsOut) -> None:
+    """The live rows in a ring of `count` slots, counted from `first` at its head."""
     for i in range(len(slots)):
         numbers[i] = first + slots[i] - head_slot + (count if slots[i] < head_slot else 0)
 
 
 @kernel
-def _gather(
+def gather(
     rows: Annotated[Array, reads("u1", 2)], slots: Ints, spans: Annotated[Array, reads("i8", 2)], out: BytesOut
 ) -> None:
+    """For each span (offset in the row, size, offset in `out`) writes that column of `slots`; zeros for slot -1."""
     if len(spans) == 0:
         return
     width, low = rows.shape[1], spans[0, 0]

@@ -11,10 +11,11 @@ from replaybank.protocol.rows.stream_keys import FLAG_BITS
 from replaybank.protocol.schema.schema import PREFIX_BYTES
 
 from ..blueprint import Blueprint
+from . import ring
 from .grouping import Grouping
 from .links import LINK, STOPS_RETURN
+from .memory import reserve
 from .pool import Pool
-from .ring import Ring
 from .streams import NO_WINDOWS, Streams, Windows
 
 
@@ -41,7 +42,10 @@ def total_rewards(rewards: Array) -> Array:
 
 
 class Store:
-    """The live rows are the numbers `[head, end)`, and a row's id is `base` plus its number. Nothing here refuses."""
+    """The live rows are the numbers `[head, end)`, and a row's id is `base` plus its number. Nothing here refuses.
+
+    Row `n` lies in slot `n % slots` of `rows`. Packing a row's fields together makes a draw one run of memory.
+    """
 
     def __init__(self, blueprint: Blueprint, room: Room, base: int) -> None:
         self.blueprint = blueprint
@@ -68,8 +72,8 @@ class Store:
 
     def clear(self) -> None:
         """New arrays, so that the system gets the old ones' memory back."""
-        self.ring = Ring(self.slots, self.schema.width)
-        words, limit = self.ring.rows.view(np.int32), self.room.pool_limit
+        self.rows = reserve((self.slots, self.schema.width), np.uint8)
+        words, limit = self.rows.view(np.int32), self.room.pool_limit
         self.pools = [Pool(group, words[:, group.start : group.stop], limit) for group in self.schema.groups]
         self.streams.clear()
         self.chaining = Chaining()
@@ -81,7 +85,11 @@ class Store:
         if end - self.slots > self.head:
             self.evict_to(end - self.slots)
         kept = min(max(self.head, first), end)
-        self.ring.store(kept, chunk.rows[kept - first :])
+        rows, start = chunk.rows[kept - first :, PREFIX_BYTES:], kept % self.slots
+        before_wrap = min(len(rows), self.slots - start)
+        self.rows[start : start + before_wrap] = rows[:before_wrap]
+        if before_wrap < len(rows):
+            self.rows[: len(rows) - before_wrap] = rows[before_wrap:]
         slots = self.slots_of(kept, end)
         for pool, table in zip(self.pools, chunk.blocks, strict=True):
             pool.acquire(slots, 0, pool.references.shape[1], table)
@@ -90,9 +98,11 @@ class Store:
 
     def link(self, chunk: Chunk, first: int, grouping: Grouping | None) -> Windows:
         """Links the placed rows from number `first` on. Without a `grouping`, none of them has a stream."""
-        count, reward = len(chunk.rows), self.blueprint.reward
+        count, reward, streams = len(chunk.rows), self.blueprint.reward, self.streams
         if grouping is None:
-            self.streams.pass_over(first, first + count)
+            streams.unlinked_end = first + count
+            if streams.has_links:  # Until then the links' pages stay untouched, and cost no memory.
+                streams.links[self.slots_of(max(first, self.head), max(first + count, self.head))] = 0
             return NO_WINDOWS
         rewards = total_rewards(chunk.column(reward)) if reward else np.zeros(count)
         return self.streams.link(grouping, chunk.streams, self._ends_of(chunk), rewards, first, self.head)
@@ -129,14 +139,14 @@ class Store:
                 places = [(offset // 4 - pool.group.start) for offset in (target.offset, target.offset + target.size)]
                 pool.release(slots, *places)
             values = chunk.rows[live[last], start : start + source.size]
-            self.ring.rows[slots, target.offset : target.offset + target.size] = values
+            self.rows[slots, target.offset : target.offset + target.size] = values
             if pool:
                 pool.acquire(slots, places[0], places[1], tables[pool.group.frame_bytes])
 
     def export(self, slots: Array) -> Chunk:
         """The rows as an append would bring them, without priorities. Each chain of linked rows is a stream."""
         chunk = Chunk(self.schema, np.empty((len(slots), PREFIX_BYTES + self.schema.width), np.uint8))
-        chunk.rows[:, PREFIX_BYTES:] = self.ring.rows[slots]
+        chunk.rows[:, PREFIX_BYTES:] = self.rows[slots]
         chunk.priorities[:] = NO_PRIORITY
         chunk.streams[:] = self.streams.chains_of(slots) << FLAG_BITS
         for pool in self.pools:
@@ -168,13 +178,15 @@ class Store:
         return np.arange(start, stop) if stop <= self.slots else np.arange(start, stop) % self.slots
 
     def ids_of(self, slots: Array) -> Array:
-        return self.ring.numbers(slots, self.head, self.base)
+        ids = np.empty(slots.shape, np.int64)
+        ring.number_slots(slots.ravel(), self.head % self.slots, self.slots, self.base + self.head, ids.ravel())
+        return ids
 
     def column(self, name: str, slots: Array) -> Array:
         """One field of the rows in `slots`, which may have any shape. Slot -1 gives zeros."""
         column = self.schema.columns[name]
         out = np.empty(slots.size * column.size, np.uint8)
-        self.ring.gather(slots.reshape(-1), np.array([(column.offset, column.size, 0)]), out)
+        ring.gather(self.rows, slots.reshape(-1), np.array([(column.offset, column.size, 0)]), out)
         return out.view(column.dtype).reshape(slots.shape + column.shape)
 
     def versions_of(self, slots: Array) -> Array:

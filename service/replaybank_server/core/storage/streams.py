@@ -43,7 +43,7 @@ class Streams:
         return len(self._index_of)
 
     def clear(self) -> None:
-        self.links, self._has_links = reserve(self._slots, LINK), False
+        self.links, self.has_links = reserve(self._slots, LINK), False
         self._episodes = np.zeros(RECENT_EPISODES, EPISODE)
         self.episode_count = 0
 
@@ -61,18 +61,12 @@ class Streams:
         """Newest first."""
         return np.roll(self._episodes, -self.episode_count)[::-1][: self.episode_count]
 
-    def pass_over(self, first: int, end: int) -> None:
-        """Notes rows that have no stream."""
-        self.unlinked_end = end
-        if self._has_links:  # Until then the links' pages stay untouched, and cost no memory.
-            self.links[np.arange(max(first, end - self._slots), end) % self._slots] = 0
-
     def link(self, grouping: Grouping, keys: Array, ends: Array, rewards: Array, first: int, head: int) -> Windows:
         """Adds the rows numbered from `first`."""
         if 0 in grouping.names:  # Recovery joins appends with and without a stream.
             self.unlinked_end = first + int(np.flatnonzero(keys == 0)[-1]) + 1
         indices, length = self._admit(grouping.names), self._rule[0]
-        stream_of, self._has_links = indices[grouping.stream_of], True
+        stream_of, self.has_links = indices[grouping.stream_of], True
         append = np.array([(first, head, self.episode_count, *self._rule)], APPEND)
         if length:
             links.forget_evicted_waiting(self.links, self._table, indices, head)
@@ -163,7 +157,7 @@ class Streams:
 
     def restore_links(self, slots: Array, saved: Array, ends: Array) -> None:
         """The `ends` are read from the rows again, because the release that saved them may have known fewer flags."""
-        self.links[slots], self._has_links = saved, True
+        self.links[slots], self.has_links = saved, True
         self.links["ends_episode"][slots] = ends & links.ENDS_EPISODE
         self.links["stops_return"][slots] = ends & links.STOPS_RETURN
 

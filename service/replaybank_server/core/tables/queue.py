@@ -17,8 +17,7 @@ from replaybank.protocol.messages import Rows
 from replaybank.protocol.rows.chunk import Chunk
 from replaybank.protocol.rows.stream_keys import FLAG_BITS
 
-from ..readers.fields import Fields
-from ..readers.reader import check_reply_size
+from ..readers.reader import Reader, check_reply_size
 from ..settings import Settings
 from ..storage.grouping import Grouping, group_by_stream
 from ..storage.relinking import Relinking
@@ -40,15 +39,6 @@ class Taking(NamedTuple):
     stop: int
 
 
-def check_options(settings: Settings, request: SampleRequest) -> None:
-    """What can be refused before the schema is known."""
-    for name, value in request.options.items():
-        if name != "min_version" and value is not None and (name, value) != ("n_step", 1):
-            raise InvalidRequest(f"the buffer is a queue, so it takes neither n_step nor gamma: leave out {name}")
-    if request.batch_size > settings.capacity:
-        raise InvalidRequest(f"a batch of {request.batch_size} is more than the queue holds: {settings.capacity}")
-
-
 class QueueTable(Table):
     can_be_copied_live = False  # Replaying a take needs the rows that it took.
 
@@ -66,6 +56,14 @@ class QueueTable(Table):
     def extra_bytes(self) -> int:
         parts = [*self.returned, *(part for lease in self.leases.values() for part in lease.aside)]
         return sum(part.chunk.nbytes for part in parts)
+
+    @staticmethod
+    def check_options(settings: Settings, request: SampleRequest) -> None:
+        for name, value in request.options.items():
+            if name != "min_version" and value is not None and (name, value) != ("n_step", 1):
+                raise InvalidRequest(f"the buffer is a queue, so it takes neither n_step nor gamma: leave out {name}")
+        if request.batch_size > settings.capacity:
+            raise InvalidRequest(f"a batch of {request.batch_size} is more than the queue holds: {settings.capacity}")
 
     def describe(self) -> State:
         unacknowledged = sum(lease.rows for lease in self.leases.values() if not lease.is_revocable)
@@ -92,7 +90,7 @@ class QueueTable(Table):
 
     def why_too_few(self, request: SampleRequest) -> str | None:
         settings, bound = self.settings, request.options.get("min_version")
-        check_options(settings, request)
+        self.check_options(settings, request)
         check_reply_size(request.batch_size, request.batch_size * self.store.schema.raw_bytes, request.reply_limit)
         needed = settings.rows_needed_for(request.batch_size)
         if bound is None:
@@ -282,7 +280,7 @@ class QueueTable(Table):
             order = np.argsort(held)
             slots = order[np.searchsorted(held, numbers, sorter=order)]
             chains = np.concatenate([part.chunk.streams for part in parts])[slots] >> FLAG_BITS
-        rows = Fields(store, limit).read(slots)
+        rows = Reader(store, limit).read(slots)
         rows["per_row"]["ids"] = numbers + self.store.base
         if details:
             rows["per_row"] |= {"priorities": self.priorities_of(slots), "streams": chains}

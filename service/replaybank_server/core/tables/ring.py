@@ -14,7 +14,6 @@ from replaybank.protocol.rows.chunk import Chunk
 
 from ..blueprint import Blueprint
 from ..readers.choice import choose_reader
-from ..readers.fields import Fields
 from ..readers.reader import Reader, check_reply_size
 from ..selectors.choice import choose_selector
 from ..selectors.selector import Candidates, Selector, Weights
@@ -34,18 +33,6 @@ class Plan(NamedTuple):
 
     selector: Selector
     reader: Reader
-
-
-def check_options(settings: Settings, request: SampleRequest) -> None:
-    """What can be refused before the schema is known."""
-    n_step, gamma = request.options.get("n_step", 1), request.options.get("gamma")
-    if n_step > 1 and gamma is None:
-        raise InvalidRequest(f"n_step={n_step} needs gamma, which has no default: pass gamma=0.99, say")
-    if gamma is not None and settings.sequences:
-        raise InvalidRequest("the buffer hands out sequences, so it takes neither n_step nor gamma")
-    check_reply_size(request.batch_size * settings.window_length, 0, request.reply_limit)
-    if request.batch_size * n_step > MAX_BATCH_ROWS:
-        raise InvalidRequest(f"batch_size times n_step is over the limit of {MAX_BATCH_ROWS:,}")
 
 
 class RingTable(Table):
@@ -80,6 +67,17 @@ class RingTable(Table):
     def is_full(self) -> bool:
         return self.store.size == self.store.slots or self.store.head > self._full_from
 
+    @staticmethod
+    def check_options(settings: Settings, request: SampleRequest) -> None:
+        n_step, gamma = request.options.get("n_step", 1), request.options.get("gamma")
+        if n_step > 1 and gamma is None:
+            raise InvalidRequest(f"n_step={n_step} needs gamma, which has no default: pass gamma=0.99, say")
+        if gamma is not None and settings.sequences:
+            raise InvalidRequest("the buffer hands out sequences, so it takes neither n_step nor gamma")
+        check_reply_size(request.batch_size * settings.window_length, 0, request.reply_limit)
+        if request.batch_size * n_step > MAX_BATCH_ROWS:
+            raise InvalidRequest(f"batch_size times n_step is over the limit of {MAX_BATCH_ROWS:,}")
+
     def describe(self) -> State:
         described: State = {"drawable": self.weights.candidates().rows}
         if self.limiter.ratio:
@@ -94,7 +92,7 @@ class RingTable(Table):
 
     def read(self, numbers: Array, limit: int) -> Rows:
         slots = numbers % self.store.slots
-        rows = Fields(self.store, limit).read(slots)
+        rows = Reader(self.store, limit).read(slots)
         rows["per_row"] |= {"priorities": self.priorities_of(slots), "streams": self.store.streams.chains_of(slots)}
         return rows
 
@@ -105,7 +103,7 @@ class RingTable(Table):
         """Raises if the request cannot be served. A learner asks for the same again and again, so plans are kept."""
         plan = self._plans.get(request)
         if plan is None:
-            check_options(self.settings, request)
+            self.check_options(self.settings, request)
             reader = choose_reader(self.store, request.options, request.reply_limit)
             rows = request.batch_size * reader.steps
             check_reply_size(rows, rows * self.store.schema.raw_bytes, request.reply_limit)
@@ -250,7 +248,7 @@ class RingTable(Table):
         self.retune(self.settings)
 
     def _link_again(self, original: Self) -> None:
-        """Windows keep their priorities, and those that were padded for good stay so."""
+        """Windows keep their priorities. Any stream may have ended, so the last ones are padded as after a silence."""
         store, old = self.store, original.weights
         self.weights = weights = type(old)(store, self.counted)
         weights.max_priority, weights.notes = old.max_priority, old.notes
@@ -258,9 +256,7 @@ class RingTable(Table):
         for slots, windows in relinking.run():
             weights.add(slots, np.full(len(slots), np.nan), windows)
         if self.settings.pads_windows:
-            self.finish_windows(self.unfinished_windows(relinking.closed))
-            waiting = store.streams.waiting_windows(store.streams.names, store.head)
-            weights.finish(waiting[~np.isnan(old.masses_of(waiting))])
+            self.finish_windows(self.unfinished_windows(store.streams.names))
         store.streams.release(relinking.closed)
         self.restore_priorities(store.base + store.head, old.priorities_of(store.slots_of(store.head, store.end)))
 

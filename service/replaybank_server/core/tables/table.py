@@ -78,11 +78,16 @@ class Table(ABC):
         """NaN where there is none."""
         return np.full(len(slots), np.nan)
 
-    def restore_priorities(self, first_id: int, priorities: Array) -> None:  # noqa: B027
+    def restore_priorities(self, first_id: int, priorities: Array) -> None:
         """Of consecutive rows, as `priorities_of` gave them."""
 
-    def raise_max_priority(self, least: float) -> None:  # noqa: B027
+    def raise_max_priority(self, least: float) -> None:
         pass
+
+    @staticmethod
+    @abstractmethod
+    def check_options(settings: Settings, request: SampleRequest) -> None:
+        """Refuses what can be refused before the schema is known."""
 
     @abstractmethod
     def describe(self) -> State:
@@ -120,7 +125,7 @@ class Table(ABC):
         """For settings with the same layout."""
         self.settings = settings
 
-    def prepare_for(self, settings: Settings) -> None:  # noqa: B027
+    def prepare_for(self, settings: Settings) -> None:
         """Before `copy_for`. Raises if rows would be lost that must not be."""
 
     def copy_for(self, settings: Settings, blueprint: Blueprint) -> Self:
