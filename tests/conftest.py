@@ -12,6 +12,8 @@ os.environ["NUMBA_CACHE_DIR"] = str(_kernel_cache)
 for variable in [name for name in os.environ if name.startswith("REPLAYBANK_")]:
     del os.environ[variable]
 
+pytest.register_assert_rewrite("model")
+
 import httpx  # noqa: E402
 
 import replaybank as rb  # noqa: E402

@@ -1,30 +1,10 @@
 """Interleaved writers on a real server against lists of steps."""
 
-from dataclasses import dataclass
-
 import numpy as np
 import pytest
 
 import replaybank as rb
-
-
-@dataclass(eq=False)
-class Step:
-    n: int
-    position: int
-    terminated: bool
-    truncated: bool
-    following: "Step | None" = None
-    is_before_cut: bool = False
-
-    @property
-    def ends(self):
-        return self.terminated or self.truncated
-
-    def path(self, length, across=False):
-        if length == 1 or self.following is None or (self.ends and not across):
-            return [self]
-        return [self, *self.following.path(length - 1, across)]
+from model.streams import Step
 
 
 class World:
