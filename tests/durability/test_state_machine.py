@@ -25,7 +25,6 @@ from hypothesis.stateful import (
 )
 
 import replaybank as rb
-from model import REDESIGNED
 from model.comparisons import assert_drawn, assert_rows, assert_values, has_probabilities
 from model.plain import PlainClient, as_batch
 from model.queue import Queue
@@ -367,7 +366,7 @@ class Machine(RuleBasedStateMachine):
         batch = next(subject.iterator)
         numbers, next_numbers = (batch[name].reshape(3, -1)[:, 0] for name in ("n", "next_n"))
         assert np.array_equal(numbers, -next_numbers)
-        assert numbers.min() >= subject.first_fresh_n or not REDESIGNED
+        assert numbers.min() >= subject.first_fresh_n
 
     @precondition(lambda self: self.model.is_prioritized and has_rows(self))
     @rule(random=randoms)
@@ -390,24 +389,21 @@ class Machine(RuleBasedStateMachine):
     @precondition(has_rows)
     @rule(random=randoms)
     def get(self, random):
-        if self.model.visible_rows:
-            rows = random.choices(self.model.visible_rows, k=3)
-            assert_rows(self.buffer.get([row.id for row in rows]), rows)
+        rows = random.choices(self.model.rows, k=3)
+        assert_rows(self.buffer.get([row.id for row in rows]), rows)
         with pytest.raises(rb.NotFound):
             self.buffer.get([self.model.rows[0].id - 1])
 
-    @precondition(lambda self: now_and_then(self) and self.model.visible_rows)
+    @precondition(lambda self: now_and_then(self) and self.model.rows)
     @rule()
     def export(self):
         path = self.server.data_dir.with_suffix(".npz")
-        assert self.buffer.export(path, overwrite=True).rows == len(self.model.visible_rows)
+        assert self.buffer.export(path, overwrite=True).rows == len(self.model.rows)
         # Without the bound, which the same rows may pass when they are compressed anew.
         copy = self.client.import_dataset("copy", path, if_exists="replace", max_bytes=None)
-        assert_values(copy.at(slice(None)).data, [row.values for row in self.model.visible_rows])
+        assert_values(copy.at(slice(None)).data, [row.values for row in self.model.rows])
 
-    @precondition(
-        lambda self: REDESIGNED and self.may_fall_silent and on_a_ring(self) and self.model.pads and has_rows(self)
-    )
+    @precondition(lambda self: self.may_fall_silent and on_a_ring(self) and self.model.pads and has_rows(self))
     @rule()
     def fall_silent(self):
         time.sleep(SILENT_SECONDS + 4)
@@ -514,8 +510,7 @@ class Machine(RuleBasedStateMachine):
         subject, model, kind = self.subject, self.model, self.model.settings["kind"]
         kept = {key: value for key, value in model.settings.items() if key not in ("samples_per_insert", "slack")}
         chosen = kept | tuning(kind, random) if random.random() < 0.3 else dict(model.settings)
-        if REDESIGNED:
-            chosen |= self.any_new_layout(random)
+        chosen |= self.any_new_layout(random)
         if on_a_queue(self) and chosen["capacity"] < min(model.capacity, len(model.rows)):
             with pytest.raises(rb.Conflict):
                 self.client.create(self.buffer.name, if_exists="resume", **chosen)

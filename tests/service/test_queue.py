@@ -126,3 +126,20 @@ def test_max_bytes_holds_writers_but_never_a_starving_reader(client):
     eventually(lambda: waiting(queue))
     assert [text[:1] for text in queue.sample(2)["text"]] == [b"a", b"b"]
     writer.join()
+
+
+def test_a_slow_reader_holds_up_nobody_and_its_rows_can_be_read_once_they_are_back(client, http, tmp_path):
+    queue, frames = client.create("q", capacity=4, kind="queue"), film(99, (32, 32))
+    request = {"batch_size": 2, "reader": 7, "sequence": 1}
+    for first in range(0, 99, 3):
+        queue.append(numbered(first, first + 3) | {"frame": frames[first : first + 3]}, timeout=0, stream="s")
+        assert http.post("/v1/buffers/q/sample", json=request).json()["rows"]["n"] == [0, 1]
+        if 0 < first < 96:
+            queue.sample(3)
+    http.post("/v1/buffers/q/acknowledge", json={"reader": 7, "sequence": 0}).raise_for_status()
+    numbers = [0, 1, 95, 96, 97, 98]
+    assert queue.export(tmp_path / "q.npz") == (6, 0)
+    for buffer in (queue, client.import_dataset("copy", tmp_path / "q.npz")):
+        assert np.array_equal(buffer.at(slice(None))["frame"], frames[numbers])
+    assert queue.get(queue.at([2, 0, 2]).ids)["n"].tolist() == [95, 0, 95]
+    assert np.array_equal(queue.sample(4)["frame"], frames[numbers[:4]])

@@ -94,3 +94,60 @@ def test_a_reader_with_a_lower_bound_still_gets_the_rows_that_another_timed_out_
             next(batches)
     queue.append({"n": [4], "version": [1]}, timeout=0)
     assert queue.sample(3, min_version=1, timeout=0)["n"].tolist() == [1, 2, 4]
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_several_bounds_on_windows_agree_with_a_filter(circular, seed):
+    rng = np.random.default_rng(seed)
+    sequences = rb.Sequences(int(rng.integers(1, 7)), episodes=["pad", "within", "across"][seed % 3])
+    buffer, n = circular(700, kind="prioritized", alpha=1, eps=0, sequences=sequences), 0
+    for turn in range(25):
+        count = int(rng.integers(10, 120))
+        rows = numbered(n, n := n + count) | {"version": turn - rng.choice([0, 1, 6], count, p=[0.9, 0.05, 0.05])}
+        buffer.append(rows | {"terminated": rng.random(count) < 0.05}, stream=str(rng.integers(3)))
+        ids = buffer.at(slice(None)).ids
+        buffer.update_priorities(ids, priorities := rng.integers(1, 3, len(ids)))
+        every = buffer.sample(2 * int(priorities.sum()))  # Stratified, so each window comes at least once.
+        versions = np.where(every.valid, every["version"], 99).min(axis=1)
+        for bound in rng.integers(turn - 12, turn + 1, 10):
+            fresh = np.unique(every.ids[versions >= bound])
+            masses = priorities[fresh - ids[0]]
+            if len(fresh):
+                batch = buffer.sample(int(masses.sum()), min_version=bound)
+                assert np.array_equal(np.sort(batch.ids), fresh.repeat(masses))
+                assert np.allclose(batch.probabilities, priorities[batch.ids - ids[0]] / masses.sum())
+                assert np.allclose(batch.weights(1, "buffer"), masses.min() / priorities[batch.ids - ids[0]])
+
+
+def test_a_field_that_is_merely_named_version_changes_nothing(circular):
+    buffers = [circular(seed=0) for _ in range(2)]
+    for buffer, name in zip(buffers, ("version", "other"), strict=True):
+        buffer.append(numbered(50) | {name: np.arange(50)})
+    assert buffers[0].sample(99)["n"].tolist() == buffers[1].sample(99)["n"].tolist()
+    assert buffers[0].info()["bytes"]["stored"] == buffers[1].info()["bytes"]["stored"]
+
+
+def test_one_learner_s_bound_is_no_concern_of_another_s(circular):
+    buffer = circular()
+    buffer.append({"version": range(10)})
+    with pytest.raises(rb.Timeout):
+        buffer.sample(1, min_version=99, timeout=0)
+    assert buffer.info()["drawable"] == 10 and buffer.info()["counters"]["passed_over"] == 0
+
+
+def test_counters_hold_over_a_restart_and_no_row_is_passed_over_twice(serve):
+    server = serve()
+    buffer = rb.connect(server.url).create("a", capacity=20, min_size=1)
+    buffer.append(numbered(5) | {"version": np.arange(5)})
+    buffer.clear()
+    ids = buffer.append(numbered(30) | {"version": np.arange(30)})
+    buffer.update(ids[5:15], numbered(10))
+    buffer.sample(1, min_version=17)
+    expected = buffer.info()["counters"]
+    assert [expected[name] for name in ("evicted", "overwritten", "stale", "passed_over")] == [10, 5, 5, 7]
+    for _ in range(2):
+        server.stop()
+        server.start()
+        assert buffer.info()["counters"] == expected
+        buffer.sample(1, min_version=17)
+        expected["sampled"] += 1

@@ -60,17 +60,14 @@ class DataDirectory:
 
     def commit(self, draft: Path) -> Path:
         """For a draft that is whole and on the disk. It now counts, in place of any other folder of its name."""
-        folder = draft.rename(draft.with_suffix(""))
+        folder = move(draft, draft.with_suffix(""))
         with suppress(OSError):  # `empty_discarded` tries again before the old folder goes.
             sync_path(folder.parent)
         return folder
 
     def discard(self, folder: Path) -> None:
         """Takes effect at once. `empty_discarded` frees the space."""
-        try:
-            folder.rename(self.path / "discarded" / folder.name)
-        except OSError as error:
-            raise OutOfSpace(f"cannot remove {folder}: {error.strerror}") from None
+        move(folder, self.path / "discarded" / folder.name)
 
     def empty_discarded(self) -> None:
         with suppress(OSError):
@@ -83,6 +80,13 @@ class DataDirectory:
 
     def _folders(self, area: str) -> list[Path]:
         return [folder for folder in self.path.glob(f"{area}/*.*") if folder.suffix[1:].isdecimal()]
+
+
+def move(folder: Path, to: Path) -> Path:
+    try:
+        return folder.rename(to)
+    except OSError as error:
+        raise OutOfSpace(f"cannot move {folder}: {error.strerror}") from None
 
 
 def _make_private(area: Path) -> None:

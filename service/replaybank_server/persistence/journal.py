@@ -20,6 +20,7 @@ from ..core.settings import Settings
 from ..core.tables.queue import Acknowledgement, Taking
 from ..core.tables.table import State, Table
 from .appends import append_record
+from .directory import move
 from .log import Log, numbered
 from .records import FORMAT, Kind, message_record
 from .snapshot import write_checkpoint, write_snapshot
@@ -117,11 +118,7 @@ class Journal:
 
     def move_to(self, folder: Path) -> None:
         """Not while `keep_up` runs."""
-        try:
-            self.log.directory.rename(folder)
-        except OSError as error:
-            raise OutOfSpace(f"cannot move {self.log.directory}: {error.strerror}") from None
-        self.log.directory = folder
+        self.log.directory = move(self.log.directory, folder)
         self._snapshots = {folder / path.name: size for path, size in self._snapshots.items()}
 
     async def keep_up(self, *, closing: bool = False) -> None:

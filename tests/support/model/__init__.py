@@ -4,8 +4,3 @@ rows, streams, ratio, buffer, ring, queue   the model, which never talks to a se
 comparisons                                 assertions that a server's answers agree with it
 plain, subject                              a real buffer beside its model
 """
-
-import os
-
-# Temporary: whether the server resizes on resume, keeps exact counters, shows a generation and so on.
-REDESIGNED = bool(os.environ.get("MODEL_REDESIGNED"))

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 
-from . import REDESIGNED
 from .streams import Stream
 
 COUNTERS = ("appended", "sampled", "unused", "evicted", "updated", "overwritten", "stale", "passed_over", "cuts")
@@ -24,11 +23,6 @@ class Buffer:
     @property
     def capacity(self):
         return self.settings["capacity"]
-
-    @property
-    def visible_rows(self):
-        """To `at`, `get` and `export`."""
-        return [row for row in self.rows if REDESIGNED or not row.was_given_back]
 
     @property
     def reward(self):

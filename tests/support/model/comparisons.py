@@ -56,7 +56,7 @@ def has_probabilities(batch, probabilities):
 def assert_info(info, model):
     """Brings the model up to date with what it cannot know."""
     assert (info["size"], info["capacity"]) == (len(model.rows), model.capacity)
-    if model.rows and not model.rows[0].was_given_back:
+    if model.rows:
         assert info["first_id"] == model.rows[0].id
     for name in model.inexact:
         assert info["counters"][name] >= model.counters[name], name
@@ -66,7 +66,7 @@ def assert_info(info, model):
     if isinstance(model, Queue):
         assert (info["drawable"], info["unacknowledged"]) == (len(model.rows), model.unacknowledged)
         return
-    assert info["drawable"] in [len(model.drawable(bound)) for bound in model.bounds]
+    assert info["drawable"] == len(model.drawable())
     assert info["max_priority"] == (model.max_priority if model.is_prioritized else None)
     if model.ratio.samples_per_insert and not model.ratio.is_exact:
         model.ratio.balance = info["balance"]

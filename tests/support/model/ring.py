@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 
-from . import REDESIGNED
 from .buffer import Buffer
 from .ratio import Ratio
 from .streams import Stream
@@ -19,11 +18,8 @@ class Ring(Buffer):
         self.is_prioritized = settings["kind"] == "prioritized"
         self.ratio = Ratio(settings)
         self.max_priorities = [1]  # The default priority is the last. A kill may bring back another.
-        self.has_evicted = self.has_lost_rows = False
-        self.bounds = {None}  # Those that `info` may still count drawable rows under.
-        self.counts_passed_over = REDESIGNED  # Exactly, that is.
-        if not REDESIGNED:
-            self.inexact.add("passed_over")
+        self.has_evicted = False
+        self.counts_passed_over = True  # Exactly, that is.
 
     @property
     def max_priority(self):
@@ -79,7 +75,7 @@ class Ring(Buffer):
         """None where that depends on who has asked for what."""
         if not self.ratio.holds_writers:
             return True
-        return None if self.is_starved or self.lacks_rows() or self.bounds != {None} else False
+        return None if self.is_starved or self.lacks_rows() else False
 
     def append(self, entries):
         """One request, with a row, its stream and its priority in each entry."""
@@ -106,7 +102,7 @@ class Ring(Buffer):
         if evicted:
             self.rows = self.rows[evicted:]
             self.counters["evicted"] += evicted
-            self.has_evicted = self.has_lost_rows = True
+            self.has_evicted = True
         return evicted
 
     def cut(self, stream):
@@ -125,7 +121,6 @@ class Ring(Buffer):
     def note_batch(self, size, bound):
         self.counters["sampled"] += size
         self.ratio.balance -= size * self.length
-        self.bounds = {None, bound}
         if not self.counts_passed_over:
             self.inexact.add("passed_over")
             return
@@ -137,7 +132,6 @@ class Ring(Buffer):
 
     def note_timeout(self, bound):
         self.is_starved |= self.lacks_rows(bound)
-        self.bounds.add(bound)
 
     def update_priorities(self, pairs):
         rows = {row.id: row for row in self.rows}
@@ -155,7 +149,6 @@ class Ring(Buffer):
         return self._count("overwritten", len(applied), len(pairs))
 
     def clear(self):
-        self.has_lost_rows |= bool(self.rows)
         super().clear()
         self.ratio, self.max_priorities, self.has_evicted = Ratio(self.settings), [1], False
 
@@ -168,20 +161,22 @@ class Ring(Buffer):
         self.keep_newest(self.capacity)
 
     def link_again(self):
-        """After a change of roles. Streams with no stored row are forgotten."""
+        """After a change of roles. No episode that began before a stream's oldest stored row counts."""
         names = {stream.newest: name for name, stream in self.streams.items()}
-        self.streams, self.episodes = defaultdict(Stream), []
+        unfinished = {name: Stream(lacks_steps=True) for name, stream in self.streams.items() if stream.is_in_episode}
+        self.streams, self.episodes = defaultdict(Stream, unfinished), []
         stream_of = {}
         for row in self.rows:
             row.take_flags(self.settings["roles"])
+            row.was_padded = False
             if row.has_stream:
-                stream = stream_of.get(row) or Stream(lacks_steps=self.has_lost_rows)
+                stream = stream_of.get(row) or Stream(lacks_steps=True)
                 if row.following:
                     stream_of[row.following] = stream
                 if row in names:
                     self.streams[names[row]] = stream
                 self.link(row, stream)
-        self._give_default_priorities()
+        self.fall_silent()
 
     def _mass(self, priority):
         return (priority + self.settings["eps"]) ** self.settings["alpha"] if self.is_prioritized else 1

@@ -3,7 +3,6 @@
 import itertools
 import math
 
-from . import REDESIGNED
 from .comparisons import assert_info, assert_rows
 from .queue import Queue
 from .ring import Ring
@@ -12,7 +11,6 @@ NUM_ENVS = 3
 # Two frames, the two that they are differences from, and the small fields.
 _MOST_ROW_BYTES = 5000
 _LOST_IN_A_KILL = ("sampled", "unused", "updated", "stale", "passed_over")
-# Shared by all buffers, so that no stream of an earlier example seems to go on in one of the same name.
 _serials = itertools.count(1)
 
 
@@ -44,9 +42,8 @@ class Subject:
     def check(self):
         info = self.buffer.info()
         assert_info(info, self.model)
-        assert_rows(self.buffer.at(slice(None)), self.model.visible_rows)
-        if REDESIGNED:
-            assert info["generation"] == self.generation
+        assert_rows(self.buffer.at(slice(None)), self.model.rows)
+        assert info["generation"] == self.generation
         if self.model.is_prioritized and self.model.rows:
             priorities = self._priorities()
             drawable = self.model.drawable()
@@ -77,7 +74,7 @@ class Subject:
     def note_replace(self, settings):
         replaced, kind = self.model, Queue if settings["kind"] == "queue" else Ring
         self.model = kind(settings, self.buffer.info()["first_id"])
-        if replaced and REDESIGNED:
+        if replaced:
             self.model.take_over_streams(replaced)
         if self.iterator:
             self.model.inexact |= {"sampled", "unused"}
@@ -98,10 +95,8 @@ class Subject:
         model, counters = self.model, self.buffer.info()["counters"]
         if was_killed:
             for name in _LOST_IN_A_KILL:
-                assert counters[name] <= model.counters[name] or name in model.inexact or not REDESIGNED, name
+                assert counters[name] <= model.counters[name] or name in model.inexact, name
                 model.counters[name] = counters[name]
-        if not REDESIGNED:
-            model.counters |= {name: counters[name] for name in ("evicted", "overwritten", "stale", "passed_over")}
         if isinstance(model, Queue):
             model.is_starved, model.starved_bounds = False, []
         elif was_killed:
@@ -132,16 +127,14 @@ class Subject:
             self.model.inexact -= {"sampled", "unused"}
 
     def _note_new_generation(self):
-        if REDESIGNED:
-            generation = self.buffer.info()["generation"]
-            assert generation != self.generation
-            self.generation = generation
+        generation = self.buffer.info()["generation"]
+        assert generation != self.generation
+        self.generation = generation
 
     def _forget_who_was_passed_over(self):
         """From here on a row may count a second time."""
         if isinstance(self.model, Ring):
-            if REDESIGNED:
-                assert self.buffer.info()["counters"]["passed_over"] == self.model.counters["passed_over"]
+            assert self.buffer.info()["counters"]["passed_over"] == self.model.counters["passed_over"]
             self.model.counts_passed_over = False
 
     def _priorities(self):
