@@ -2,14 +2,17 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 LOWEST := $(VENV)-lowest
+QUICK := tests/unit tests/durability/test_state_machine.py \
+	$(patsubst %,tests/service/test_%.py,buffers episode_model episodes frames http model priorities queue write_back)
 
-.PHONY: help demo test test-lowest lint bench
+.PHONY: help demo test test-quick test-lowest lint bench
 # Two pips must not write to one environment at once.
 .NOTPARALLEL:
 
 help:
 	@echo "make demo [SEED=1]     train on CartPole through a private server"
 	@echo "make test [ARGS=...]   run the tests"
+	@echo "make test-quick        run the core of them, with no framework, in under a minute"
 	@echo "make test-lowest       run those that need no framework, on the lowest versions allowed"
 	@echo "make lint              check style and types"
 	@echo "make bench [ARGS=...]  run the benchmarks"
@@ -19,6 +22,9 @@ demo: $(VENV)/.installed-examples
 
 test: $(VENV)/.installed-test
 	$(BIN)/python -m pytest $(ARGS)
+
+test-quick: $(VENV)/.installed-test-core
+	$(BIN)/python -m pytest $(QUICK) $(ARGS)
 
 test-lowest: $(LOWEST)/.installed
 	$(LOWEST)/bin/python -m pytest -p tests.support.without_frameworks $(ARGS)

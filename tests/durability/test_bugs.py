@@ -32,7 +32,7 @@ def test_a_bug_in_recovery_is_not_called_damage(tmp_path, monkeypatch, caplog, b
         assert catalog.services["a"].buffer.size == 2
 
 
-def test_a_bug_in_a_route_or_in_the_upkeep_is_named_and_the_server_goes_on(serve, tmp_path):
+def test_a_bug_in_a_route_or_in_the_background_is_named_and_the_server_goes_on(serve, tmp_path):
     (tmp_path / "sitecustomize.py").write_text(
         "import sys\n"
         "if 'replaybank_server' in sys.orig_argv:\n"
@@ -42,10 +42,10 @@ def test_a_bug_in_a_route_or_in_the_upkeep_is_named_and_the_server_goes_on(serve
     server = serve(env={"PYTHONPATH": str(tmp_path)})
     buffer = rb.connect(server.url).create("a", capacity=9)
     buffer.append(numbered(2))
-    with pytest.raises(rb.ReplayError, match=r"a bug in the replaybank server \(KeyError\)") as raised:
+    with pytest.raises(rb.ServerFault, match=r"a bug in the replaybank server \(KeyError\)") as raised:
         buffer.sample(1)
     assert raised.value.status == 500
-    eventually(lambda: "a bug in the upkeep of buffer 'a'" in server.log.read_text())
+    eventually(lambda: "a bug in the background work for buffer 'a'" in server.log.read_text())
     assert server.log.read_text().count("KeyError: 'oops'") >= 2 and stored(buffer) == [0, 1]
 
 

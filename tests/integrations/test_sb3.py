@@ -252,8 +252,8 @@ def test_a_run_resumes_with_any_number_of_environments(client, first, second, ca
         options = {"buffer_size": 1000, "learning_starts": 100}
         model_on(client, SAC, noisy(n_envs=n_envs), options, if_exists="resume").learn(21).replay_buffer.close()
     assert (len(client.buffer("sb3")), client.buffer("sb3").info()["capacity"]) == (42, capacity)
-    with pytest.raises(rb.Conflict, match="capacity"):
-        model_on(client, SAC, noisy(), {"buffer_size": 1200}, if_exists="resume").learn(1)
+    model_on(client, SAC, noisy(), {"buffer_size": 1200}, if_exists="resume").learn(1).replay_buffer.close()
+    assert (len(client.buffer("sb3")), client.buffer("sb3").info()["capacity"]) == (43, 1200)
 
 
 def test_a_saved_buffer_loads_into_a_model_with_more_environments(client, tmp_path):

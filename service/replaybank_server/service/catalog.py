@@ -167,7 +167,7 @@ class Catalog:
             try:
                 service.tick()
             except Exception:  # It would end the server.
-                logger.exception("a bug in the upkeep of %s", service.quota.holder)
+                logger.exception("a bug in the background work for %s", service.quota.holder)
             self._disk_tasks.start(service.journal, service.waiters)
         for parameters in self.parameters.values():
             self._disk_tasks.start(parameters, parameters.waiters)

@@ -2,7 +2,7 @@
 
 import { decode } from "./msgpack.js";
 
-const PATIENCE_MS = 5000;
+const TIMEOUT_MS = 5000;
 
 /** The server answered, and said no. */
 export class Refusal extends Error {
@@ -17,7 +17,7 @@ export async function get(path) {
   const url = new URL(`dashboard/${path}`, location.origin + location.pathname);
   // Msgpack spares the server from spelling out every pixel.
   const options = { headers: { accept: "application/msgpack" }, cache: "no-store" };
-  const response = await fetch(url, { ...options, signal: AbortSignal.timeout(PATIENCE_MS) });
+  const response = await fetch(url, { ...options, signal: AbortSignal.timeout(TIMEOUT_MS) });
   if (response.headers.get("content-type") !== "application/msgpack") throw new Error(`status ${response.status}`);
   const reply = decode(await response.arrayBuffer());
   if (!response.ok) throw new Refusal(response.status, reply.message);
