@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 LOWEST := $(VENV)-lowest
 QUICK := tests/unit tests/durability/test_state_machine.py \
-	$(patsubst %,tests/service/test_%.py,buffers episode_model episodes frames http model priorities queue write_back)
+	$(patsubst %,tests/service/test_%.py,batches buffers episodes http priorities queue roles)
 
 .PHONY: help demo test test-quick test-lowest lint bench
 # Two pips must not write to one environment at once.
@@ -24,7 +24,7 @@ test: $(VENV)/.installed-test
 	$(BIN)/python -m pytest $(ARGS)
 
 test-quick: $(VENV)/.installed-test-core
-	$(BIN)/python -m pytest $(QUICK) $(ARGS)
+	$(BIN)/python -m pytest -p tests.support.without_frameworks $(QUICK) $(ARGS)
 
 test-lowest: $(LOWEST)/.installed
 	$(LOWEST)/bin/python -m pytest -p tests.support.without_frameworks $(ARGS)

@@ -1,6 +1,6 @@
 """A pytest plugin that skips whatever fails for want of an optional package, in this process or in a child.
 
-Only `make test-lowest` loads it, so in the full run a missing package is a failure.
+Only `make test-lowest` and `make test-quick` load it, so in the full run a missing package is a failure.
 """
 
 import importlib
