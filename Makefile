@@ -2,8 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 LOWEST := $(VENV)-lowest
-QUICK := tests/unit tests/durability/test_state_machine.py \
-	$(patsubst %,tests/service/test_%.py,batches buffers episodes http priorities queue roles)
+QUICK := tests/unit \
+	$(patsubst %,tests/service/test_%.py,batches buffers episodes episode_model http model priorities queue roles)
 
 .PHONY: help demo test test-quick test-lowest lint bench
 # Two pips must not write to one environment at once.
