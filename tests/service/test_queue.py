@@ -41,7 +41,7 @@ def test_what_a_queue_refuses(client, queue):
     for call, complaint in [
         (lambda: queue.append(numbered(5)), "more than queue"),
         (lambda: queue.sample(5), "more than the queue"),
-        (lambda: queue.sample(1, n_step=2, gamma=1), "neither n_step"),
+        (lambda: queue.sample(1, n_step=2, gamma=1), "does not take n_step"),
         (lambda: queue.batches(1, prefetch=2), "no prefetch"),
         (lambda: queue.update(ids, numbered(1)), "is a queue, whose rows cannot"),
         (lambda: queue.writer(num_envs=5, autoreset="same_step"), "does not fit"),

@@ -60,7 +60,11 @@ class RingService(BufferService):
         """It never waits: whether the shards together have enough is for the client."""
         table, generation = self.table, self.buffer.generation
         RingTable.check_options(self.buffer.settings, request)
-        found = table.plan(request).selector.candidates() if table else Candidates(0, 0.0, 0.0)
+        found, is_full = Candidates(0, 0.0, 0.0), False
+        if table:
+            selector = table.plan(request).selector
+            found = selector.candidates()
+            is_full = table.is_full if selector is table.weights else found.rows >= selector.most_candidates
         if table and share["generation"] == generation:
             table.raise_max_priority(share["max_priority"])
         count = min(share["count"], request.batch_size) if found.mass else 0
@@ -69,7 +73,7 @@ class RingService(BufferService):
             "mass": found.mass,
             "least_mass": found.least_mass,
             "drawable": found.rows,
-            "full": bool(table and table.is_full and table.plan(request).selector is table.weights),
+            "full": is_full,
             "max_priority": table.max_priority if table else 1.0,
             "rows": self._draw(request, count, caller) if count else None,
         }

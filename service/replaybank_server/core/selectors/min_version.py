@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from replaybank.protocol.arrays import Array
 from replaybank.protocol.messages import SampleOptions
 
 from .selector import Candidates, Draw, Selector, Weights
@@ -12,6 +13,7 @@ def choose(selector: Selector, weights: Weights, options: SampleOptions) -> Sele
     bound = options.get("min_version")
     if bound is None:
         return selector
+    assert selector is weights, "its index is built on the weights, so it comes first"
     weights.store.blueprint.require_version()
     return MinVersion(VersionIndex.of(weights), bound)
 
@@ -21,6 +23,10 @@ class MinVersion(Selector):
         self.condition = f" of version {bound} or later"
         self._index = index
         self._bound = bound
+
+    def masses_of(self, slots: Array) -> Array:
+        indexed = self._index.slots[slots]
+        return np.where(indexed["version"] >= self._bound, indexed["mass"], np.nan)
 
     def candidates(self) -> Candidates:
         view = self._index.view(self._bound)

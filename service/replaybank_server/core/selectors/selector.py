@@ -6,13 +6,14 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from replaybank.protocol.arrays import Array
+from replaybank.protocol.limits import MAX_CAPACITY
 
 from ..storage.store import Store
 from ..storage.streams import Windows
 
 
 class Candidates(NamedTuple):
-    """How many rows or windows a selector draws from, their total mass, and the least that is above 0."""
+    """How many rows or windows a selector draws from, their total mass, and the least above 0 if there is one."""
 
     rows: int
     mass: float
@@ -28,11 +29,16 @@ class Draw(NamedTuple):
 class Selector(ABC):
     """Serves one kind of request for as long as it is repeated, so it reads the store anew at each call."""
 
-    condition = ""  # What it asks of rows, to end the sentence "it has 3 of 5 rows".
+    condition = ""  # What it asks of rows, to follow "it has 3 of 5 rows". It starts with a space.
+    most_candidates = MAX_CAPACITY  # That it can ever have. No request waits for more.
+
+    @abstractmethod
+    def masses_of(self, slots: Array) -> Array:
+        """NaN where a slot is no candidate. `store.slots_of(start, stop)` gives the slots of a range of rows."""
 
     @abstractmethod
     def candidates(self) -> Candidates:
-        """A question, which is asked while requests wait: it changes nothing that a caller could see."""
+        """Asked before and after each draw, and while requests wait. It changes nothing that a caller could see."""
 
     @abstractmethod
     def draw(self, rng: np.random.Generator, count: int) -> Draw:
@@ -52,7 +58,8 @@ class Index(Protocol):
 class Weights(Selector):
     """The selector that a table keeps up to date, and that draws unless a request asks for another.
 
-    `counters` are the table's. `notes` is plain data of the indexes' that the table saves.
+    Its candidates are all rows, or those that start a finished window. `counters` are the table's, and `notes` is
+    plain data of the indexes' that the table saves.
     """
 
     BYTES_PER_SLOT = 0
@@ -64,10 +71,6 @@ class Weights(Selector):
         self.notes: dict[str, Any] = {}
         self.max_priority = 1.0
         self.changes = 0  # Of priorities, apart from those that replaying the appends would repeat.
-
-    @abstractmethod
-    def masses_of(self, slots: Array) -> Array:
-        """NaN where a slot has no row, or one that starts no finished window."""
 
     def add(self, slots: Array, given: Array, windows: Windows) -> None:
         """`slots` hold the last rows of an append with the `given` priorities, perhaps in place of others."""

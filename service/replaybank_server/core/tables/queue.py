@@ -61,7 +61,7 @@ class QueueTable(Table):
     def check_options(settings: Settings, request: SampleRequest) -> None:
         for name, value in request.options.items():
             if name != "min_version" and value is not None and (name, value) != ("n_step", 1):
-                raise InvalidRequest(f"the buffer is a queue, so it takes neither n_step nor gamma: leave out {name}")
+                raise InvalidRequest(f"the buffer is a queue, so it does not take {name}")
         if request.batch_size > settings.capacity:
             raise InvalidRequest(f"a batch of {request.batch_size} is more than the queue holds: {settings.capacity}")
 

@@ -16,7 +16,7 @@ from ..blueprint import Blueprint
 from ..readers.choice import choose_reader
 from ..readers.reader import Reader, check_reply_size
 from ..selectors.choice import choose_selector
-from ..selectors.selector import Candidates, Selector, Weights
+from ..selectors.selector import Selector, Weights
 from ..settings import Settings
 from ..storage.grouping import Grouping, group_by_stream
 from ..storage.relinking import Relinking
@@ -115,14 +115,14 @@ class RingTable(Table):
 
     def why_too_few(self, request: SampleRequest) -> str | None:
         selector = self.plan(request).selector
-        lack = self._lack(selector.candidates(), request.batch_size)
+        lack = self._lack(selector, request.batch_size)
         return lack and lack + selector.condition
 
     def why_not_append(self) -> str | None:
         if not self.limiter.ratio:
             return None
         reason = self.limiter.why_not_append()
-        return None if reason is None or self._lack(self.weights.candidates(), 1) else reason
+        return None if reason is None or self._lack(self.weights, 1) else reason
 
     def append(self, chunk: Chunk, grouping: Grouping | None) -> None:
         """Of a chunk larger than the ring, the last rows stay."""
@@ -279,8 +279,9 @@ class RingTable(Table):
             stride = settings.sequences.stride if settings.sequences else 1
             self.limiter.warm_up = self.limiter.appended - min(max(surplus, 0) * stride + evicted, appended)
 
-    def _lack(self, candidates: Candidates, batch_size: int) -> str | None:
-        needed = self.settings.rows_needed_for(batch_size)
+    def _lack(self, selector: Selector, batch_size: int) -> str | None:
+        candidates = selector.candidates()
+        needed = min(self.settings.rows_needed_for(batch_size), selector.most_candidates)
         if candidates.rows < needed and self.is_full:
             # Not every row starts a window, and a full buffer will never hold many more that do.
             needed = min(needed, max(self.weights.candidates().rows, 1))
