@@ -244,3 +244,16 @@ def test_roles_with_the_empty_next_that_an_old_pydantic_made_still_open():
     settings = Settings(capacity=9).describe() | {"roles": {"reward": "n", "next": []}}
     _, upgraded = upgrade(Kind.SETTINGS, identity | {"settings": settings}, None)
     assert Settings(**upgraded["settings"]).roles == {"reward": "n"}
+
+
+@pytest.mark.parametrize("sizes", [[860], [180, 680], [20] * 43])
+def test_a_warm_up_that_was_never_saved_is_worked_out_again(tmp_path, sizes):
+    async def fill(catalog):
+        service = await create(catalog, {"capacity": 500, "samples_per_insert": 2, "slack": 10**4, "min_size": 100})
+        for size in sizes:
+            await append(service, chunk_of({"x": np.zeros(size)}))
+
+    with OpenCatalog(tmp_path) as catalog:
+        asyncio.run(fill(catalog))
+    with OpenCatalog(tmp_path) as catalog:
+        assert catalog.services["a"].describe()["balance"] == 2 * (860 - 100)

@@ -550,6 +550,9 @@ class Machine(RuleBasedStateMachine):
             subject.post("rename", **message)
         assert old not in self.client.buffers()
         subject.buffer = self.client.buffer(new, timeout=0)
+        if on_a_queue(self):
+            self.model.lose_readers()
+            subject.readers = {}
 
     # The server
 

@@ -2,6 +2,7 @@
 
 import asyncio
 
+import httpx
 import numpy as np
 import pytest
 
@@ -143,3 +144,24 @@ def test_a_stream_for_each_episode_never_stops_a_buffer(tmp_path, monkeypatch, e
     with OpenCatalog(tmp_path) as catalog:
         assert asyncio.run(windows(catalog.services["a"])) == found
         assert len(catalog.services["a"].table.store.streams) <= 16
+
+
+def test_a_rename_that_is_repeated_after_a_crash_does_nothing(serve):
+    server = serve()
+    client, message = rb.connect(server.url), {"to": "b", "replace": True, "nonce": "once"}
+    client.create("a", capacity=9).append(numbered(3))
+    for _ in range(2):
+        httpx.post(f"{server.url}/v1/buffers/a/rename", json=message, trust_env=False).raise_for_status()
+        client.create("a", capacity=9, if_exists="resume")
+        server.crash_and_restart()
+    assert (stored(client.buffer("b")), len(client.buffer("a"))) == ([0, 1, 2], 0)
+
+
+def test_a_renamed_queue_gets_back_what_can_no_longer_be_acknowledged(client):
+    queue = client.create("a", capacity=9, kind="queue")
+    queue.append(numbered(5))
+    queue.sample(1)
+    with pytest.raises(rb.NotFound), queue.batches(2) as batches:
+        next(batches)
+        client.rename("a", "b")
+    assert stored(client.buffer("b")) == [1, 2, 3, 4]

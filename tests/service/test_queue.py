@@ -110,7 +110,7 @@ def test_a_silent_reader_expires(tmp_path, monkeypatch):
         await sample(service, 2, (7, 1))
         service.tick()
         assert service.buffer.size == 1
-        monkeypatch.setattr("replaybank_server.core.tables.queue.LEASE_SECONDS", -1)
+        monkeypatch.setattr("replaybank_server.core.tables.leases.LEASE_SECONDS", -1)
         service.tick()
         assert (await sample(service, 3))["n"].tolist() == [0, 1, 2]
 

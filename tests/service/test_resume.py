@@ -2,16 +2,19 @@
 
 import asyncio
 import errno
+import gc
 import os
 import shutil
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 import replaybank as rb
-from catalogs import OpenCatalog, append, chunk_of, contents, create
+from catalogs import OpenCatalog, append, chunk_of, contents, create, sample
 from checks import film, numbered, probabilities, stored
+from replaybank_server.core.settings import Settings
 from servers import eventually, waiting
 
 PRIORITIZED = {"kind": "prioritized", "alpha": 1, "eps": 0, "min_size": 1, "if_exists": "resume"}
@@ -144,3 +147,87 @@ def test_a_crash_or_a_full_disk_at_any_point_leaves_the_old_buffer_or_the_new(tm
         with OpenCatalog(tmp_path / f"crash{failing}") as catalog:
             assert contents(catalog.services["a"].buffer)["rows"]["n"].tolist() in (list(range(8)), [4, 5, 6, 7])
     assert outcomes == {tuple(range(9)), (5, 6, 7, 8)}
+
+
+def test_others_cannot_take_the_memory_that_it_is_about_to_need(tmp_path):
+    rows = chunk_of({"x": np.zeros((5, 250), np.float32)})
+
+    async def run(catalog):
+        await append(await create(catalog, {"capacity": 9}), rows)
+        other = await catalog.create("b", Settings(capacity=70_000), None, "error", None)
+        rebuild = asyncio.create_task(create(catalog, {"capacity": 70_000}))
+        while "a" in catalog.services:
+            await asyncio.sleep(0)
+        assert [(info["name"], info["size"]) for info in catalog.describe()] == [("a", 5), ("b", 0)]
+        with pytest.raises(rb.OutOfSpace):
+            await append(other, rows)
+        await rebuild
+
+    with OpenCatalog(tmp_path) as catalog:
+        asyncio.run(run(catalog))
+
+
+def test_one_that_meets_a_delete_is_asked_to_try_again(tmp_path):
+    async def run(catalog):
+        await append(await create(catalog, {"capacity": 9}), chunk_of(numbered(2)))
+        rebuild = asyncio.create_task(create(catalog, {"capacity": 4}))
+        await asyncio.sleep(0)
+        catalog.delete("a", None)
+        with pytest.raises(rb.Unavailable, match="ask again"):
+            await rebuild
+
+    with OpenCatalog(tmp_path) as catalog:
+        asyncio.run(run(catalog))
+
+
+@pytest.mark.parametrize("kind", ["circular", "prioritized", "queue"])
+@pytest.mark.parametrize("change", ["resume", "replace", "delete"])
+def test_the_old_rows_are_freed_without_the_garbage_collector(tmp_path, kind, change):
+    """The server freezes what it has recovered, so a cycle among that would stay for good."""
+
+    async def run(catalog):
+        service = await create(catalog, {"capacity": 9, "kind": kind})
+        await append(service, chunk_of({"version": [1, 2], "frame": film(2, (32, 32))}))
+        await sample(service, 1, min_version=2)
+        store = weakref.ref(service.buffer.table.store)
+        del service
+        if change == "delete":
+            catalog.delete("a", None)
+        else:
+            await catalog.create("a", Settings(capacity=5, kind=kind), None, change, None)
+        assert store() is None
+
+    gc.disable()
+    try:
+        with OpenCatalog(tmp_path) as catalog:
+            asyncio.run(run(catalog))
+    finally:
+        gc.enable()
+
+
+def test_a_long_one_times_callers_out_and_is_finished_after_a_stop(serve, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(
+        "import sys, time\n"
+        "if 'replaybank_server' in sys.orig_argv:\n"
+        "    from replaybank_server.service import rebuilding\n"
+        "    recover = rebuilding.recover\n"
+        "    rebuilding.recover = lambda *args: print('loading', file=sys.stderr) or time.sleep(4) or recover(*args)\n"
+    )
+    server = serve(env={"PYTHONPATH": str(tmp_path)})
+    client = rb.connect(server.url)
+    buffer = client.create("a", capacity=9)
+    buffer.append(numbered(8))
+    with ThreadPoolExecutor() as pool:
+        resumed = pool.submit(client.create, "a", capacity=4, if_exists="resume")
+        eventually(lambda: "loading" in server.log.read_text())
+        with pytest.raises(rb.Timeout, match="being rebuilt"):
+            buffer.sample(1, timeout=0.1)
+        server.stop()
+        server.start()
+        assert stored(resumed.result()) == [4, 5, 6, 7]
+
+
+def test_no_longer_comparing_observations_keeps_the_episode_statistics(client):
+    rows = {"obs": range(30), "next_obs": range(1, 31), "reward": np.ones(30), "terminated": np.arange(30) % 3 == 2}
+    client.create("a", capacity=5).append(rows, stream="s")
+    assert client.create("a", capacity=5, roles={"obs": None}, if_exists="resume").info()["episodes"]["count"] == 10

@@ -178,3 +178,29 @@ def test_versions_do_not_go_back_when_shards_take_turns_being_down(servers):
     servers[1].kill()
     assert client.fetch("turns") is None and client.publish("turns", 4) == 4
     servers[1].start()
+
+
+@pytest.mark.parametrize("if_exists", ["resume", "replace"])
+@pytest.mark.parametrize(
+    "settings", [{"capacity": 60, "roles": {"reward": "typo"}}, {"capacity": 2 * 10**7}], ids=["role", "memory"]
+)
+def test_a_create_that_one_shard_refuses_changes_none(serve, if_exists, settings):
+    client = rb.connect([serve().url, serve("--max-memory=50MB").url])
+    buffer = client.create("a", capacity=20)
+    buffer.shards[1].append(numbered(3))
+    before = [(shard.info()["generation"], shard.info()["capacity"]) for shard in buffer.shards]
+    schema = {"n": rb.Field((), "int64")} if if_exists == "replace" else None
+    with pytest.raises((rb.InvalidRequest, rb.OutOfSpace), match=r"typo|--max-memory"):
+        client.create("a", **settings, schema=schema, if_exists=if_exists)
+    assert [(shard.info()["generation"], shard.info()["capacity"]) for shard in buffer.shards] == before
+
+
+def test_a_rename_that_one_shard_refuses_changes_none(sharded, servers):
+    buffer = sharded.create("a", capacity=30)
+    buffer.append(numbered(3))
+    rb.connect(servers[1].url).create("taken", capacity=1)
+    with pytest.raises(rb.Conflict, match="'taken' exists"):
+        sharded.rename("a", "taken")
+    assert len(buffer) == 3
+    sharded.rename("a", "taken", replace=True)
+    assert len(sharded.buffer("taken")) == 3

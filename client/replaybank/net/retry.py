@@ -20,6 +20,10 @@ _GATEWAY_FAILURES = (502, 503, 504)
 _STATUS_PHRASES = {status.value: status.phrase for status in HTTPStatus}
 
 
+class _Declined(ConnectionError):
+    """The server answered that it cannot serve the request just now."""
+
+
 class Attempts:
     """The attempts at one call. An unreachable server is retried for `retry_seconds`."""
 
@@ -31,6 +35,7 @@ class Attempts:
         self._failing_since: float | None = None
         self._failures = 0
         self._waited = False
+        self._may_have_arrived = False
         self._grace = silence or max(retry_seconds, 1.0)
         self.silence = self._grace  # How long the current attempt may hear nothing.
 
@@ -64,7 +69,7 @@ class Attempts:
             return reply
         error = errors.BY_NAME.get(reply["error"], errors.ReplayError)(reply["message"], response.status)
         if isinstance(error, errors.Unavailable):
-            raise ConnectionError(str(error))
+            raise _Declined(str(error))
         if isinstance(error, errors.Timeout) and self._call.wait is not None and not self._wait_is_over():
             if time.monotonic() >= self._logged_at + WAIT_SLICE * 0.9:
                 self._logged_at = time.monotonic()
@@ -79,9 +84,13 @@ class Attempts:
         if self._failing_since is None:
             self._failing_since = now - silent_for
         self._failures += 1
+        if not isinstance(failure, _Declined):
+            self._may_have_arrived = True
         # One failure proves nothing: the server may just have closed an idle connection.
         if self._failures == 1 and not silent_for:
             return 0.0
+        if self._wait_is_over() and not self._may_have_arrived:
+            raise errors.Timeout(str(failure))
         left = self._failing_since + self._retry_seconds - now
         if left <= 0 or self._wait_is_over() or "CERTIFICATE_VERIFY_FAILED" in str(failure):
             hint = "; is `replaybank serve` running there?" if isinstance(failure, ConnectionRefusedError) else ""

@@ -12,6 +12,7 @@ from .errors import InvalidRequest
 from .limits import MAX_PRIORITY
 
 Array = NDArray[Any]
+NO_NUMBERS = np.zeros(0, np.int64)
 
 _CODES = ("?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8")
 DTYPES: dict[str, np.dtype[Any]] = {np.dtype(code).name: np.dtype(code) for code in _CODES}

@@ -41,6 +41,7 @@ class Find(Waiting, total=False):
 class Rename(Once, total=False):
     to: Required[Annotated[str, "The new name."]]
     replace: Annotated[bool, "Whether a buffer that has that name is deleted."]
+    check_only: bool  # Every shard is asked whether it would, before any does.
 
 
 class Clear(Once, total=False):

@@ -9,11 +9,12 @@ import numpy as np
 from ..calls.call import Call, Steps, ask
 from ..calls.catalog import CatalogCalls
 from ..calls.parameters import ParameterCalls, Seen, was_lost
-from ..calls.rows import BufferCalls, Updated
+from ..calls.rows import BufferCalls, Updated, buffer_path
 from ..process.forks import restart_in_children
 from ..protocol.arrays import Array, checked_ids
 from ..protocol.errors import InvalidRequest, NotFound, ReplayError, Unavailable
-from ..protocol.messages import Append, Fetch, Fetched, Find, Info, PriorityUpdate
+from ..protocol.limits import checked_name
+from ..protocol.messages import Append, Fetch, Fetched, Find, Info, PriorityUpdate, Rename
 from ..protocol.rows.chunk import Chunk
 from ..protocol.rows.replies import Decoded
 from ..protocol.rows.stream_keys import FLAG_BITS
@@ -103,6 +104,8 @@ class ShardedCatalog(CatalogCalls):
 
     def put(self, name: str, message: dict[str, Any]) -> Steps[Info]:
         put, parts = super().put, split_settings(message, self._shards)
+        checks = (Call("PUT", buffer_path(name), part | {"check_only": True}) for part in parts)
+        yield from together(dict(enumerate(map(ask, checks))))
         outcomes = yield from outcomes_of({shard: put(name, part) for shard, part in enumerate(parts)})
         made = {shard: outcome for shard, outcome in outcomes.items() if not isinstance(outcome, ReplayError)}
         for outcome in outcomes.values():
@@ -126,20 +129,18 @@ class ShardedCatalog(CatalogCalls):
         }
 
     def rename(self, name: str, to: str, *, replace: bool, nonce: str) -> Steps[None]:
-        yield from self._require_all_up()
+        check = Rename(to=checked_name(to), replace=replace, nonce=nonce, check_only=True)
+        yield from on_each(self._shards, partial(ask, Call("POST", f"{buffer_path(name)}/rename", check)))
         yield from on_each(self._shards, partial(super().rename, name, to, replace=replace, nonce=nonce))
 
     def delete(self, name: str) -> Steps[None]:
-        yield from self._require_all_up()
+        # So that a shard that is down leaves the others unchanged.
+        yield from on_each(self._shards, partial(ask, Call("GET", "/v1/buffers")))
         outcomes = yield from outcomes_of({shard: CatalogCalls.delete(self, name) for shard in range(self._shards)})
         errors = [error for error in outcomes.values() if isinstance(error, ReplayError)]
         for error in errors:
             if len(errors) == self._shards or not isinstance(error, NotFound):
                 raise error
-
-    def _require_all_up(self) -> Steps[object]:
-        """So that a shard that is down leaves the others unchanged."""
-        return on_each(self._shards, partial(ask, Call("GET", "/v1/buffers")))
 
 
 class ShardedParameters(ParameterCalls):

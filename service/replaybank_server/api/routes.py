@@ -5,6 +5,7 @@ from typing import Any, Literal, cast
 
 import numpy as np
 from pydantic import ConfigDict, Field
+from pydantic.json_schema import SkipJsonSchema
 
 from replaybank.protocol import messages
 from replaybank.protocol.arrays import Array, checked_ids, checked_positions, checked_priorities
@@ -40,6 +41,7 @@ class Create(Settings):
         None, alias="schema", description="By dotted name, one row's dtype and shape. Default: from the first append."
     )
     nonce: str | None = Field(None, max_length=64, description="Random text that makes a repeated request harmless.")
+    check_only: SkipJsonSchema[bool] = False  # Every shard is asked whether it would, before any does.
 
 
 @route("GET", "/v1/buffers")
@@ -47,7 +49,7 @@ async def list_buffers(context: Context, message: Message) -> Reply:
     """Gives `buffers`: the info of each; and `unreadable`: why a buffer on the disk is not served, by name."""
     catalog = context.catalog
     return {
-        "buffers": [_describe(context, service) for _, service in sorted(catalog.services.items())],
+        "buffers": [info | {"max_body": catalog.max_body} for info in catalog.describe()],
         "unreadable": catalog.unreadable,
         "memory": {"reserved": catalog.budget.used, "limit": catalog.budget.limit},
     }
@@ -57,6 +59,9 @@ async def list_buffers(context: Context, message: Message) -> Reply:
 async def create(context: Context, message: Create) -> Reply:
     """Makes a buffer and gives its info, with `retuned`: the old and new values that resuming changed."""
     schema, settings = None if message.fields is None else Schema.parse(message.fields), message.describe()
+    if message.check_only:
+        context.catalog.check_create(context.name, message, schema, message.if_exists)
+        return {}
     old = context.catalog.services.get(context.name) if message.if_exists == "resume" else None
     before = old.buffer.settings.describe() if old else settings
     del old  # Its rows may be about to make way for a copy.
@@ -191,8 +196,11 @@ async def clear(context: Context, message: messages.Clear) -> Reply:
 @route("POST", f"{BUFFER}/rename")
 async def rename(context: Context, message: messages.Rename) -> Reply:
     """Gives a buffer another name, once its rows are on the disk."""
-    replace = message.get("replace", False)
-    await context.catalog.rename(context.name, message["to"], replace=replace, nonce=message.get("nonce"))
+    request, replace = RequestId.of_nonce(message.get("nonce"), "rename", context.name), message.get("replace", False)
+    if message.get("check_only"):
+        context.catalog.check_rename(context.name, message["to"], request, replace=replace)
+    else:
+        await context.catalog.rename(context.name, message["to"], request, replace=replace)
     return {}
 
 

@@ -33,16 +33,18 @@ class Blueprint:
         usable = version and not version.pooled and version.dtype.kind in "iu" and math.prod(version.shape) == 1
         self.version = version.name if version and usable else None
 
-    @property
-    def linking(self) -> tuple[object, ...]:
-        """All that rows' links and episodes depend on."""
-        flags = self.flags
-        return flags.ends, flags.stops, flags.starts, self.episode_ids, self.observation_pairs, self.reward
+    def keeps_links_of(self, old: "Blueprint") -> bool:
+        """Whether rows that were linked under `old` are right as they are. Cuts that were made stay in any case."""
+        compares_more = any(pair not in old.observation_pairs for pair in self.observation_pairs)
+        return self._episode_rule() == old._episode_rule() and not compares_more
 
     def require_version(self) -> None:
         if not self.version:
             name = self.roles.require("version", "min_version")
             raise InvalidRequest(f"min_version needs '{name}' to be one integer, not {self.schema.fields[name]}")
+
+    def _episode_rule(self) -> tuple[object, ...]:
+        return self.flags.ends, self.flags.stops, self.flags.starts, self.episode_ids, self.reward
 
     def _first_only(self) -> tuple[str, ...]:
         names = self.sequences.first_only if self.sequences else ()

@@ -20,9 +20,12 @@ class Budget:
         self.used = 0
         self._shares: dict[str, int] = {}
 
+    def share_of(self, holder: str) -> int:
+        return self._shares.get(holder, 0)
+
     def check(self, holder: str, size: int) -> None:
         """Raises unless `holder`'s share may become `size` bytes."""
-        share = self._shares.get(holder, 0)
+        share = self.share_of(holder)
         if size > share and self.used - share + size > self.limit:
             others = self.used - share
             raise OutOfSpace(
@@ -46,19 +49,20 @@ class Quota:
         self.holder = f"buffer '{name}'"
         self.budget = budget
 
-    def check_settings(self, settings: Settings) -> None:
-        """What can be known before the schema is."""
+    def check_new(self, settings: Settings, schema: Schema | None) -> None:
+        """For a table that is yet to be made. Something is known even before the schema is."""
         least = settings.capacity * Streams.BYTES_PER_SLOT
         self.budget.check(self.holder, min(least, settings.max_bytes or least))
+        if schema:
+            self.design(settings, schema)
 
     def design(self, settings: Settings, schema: Schema, block_bytes: int = 0) -> Design:
         """Raises unless such a table fits, with so many bytes of blocks."""
         design = design_table(settings, schema)
-        is_bounded = bool(schema.groups) and design.fixed_bytes == settings.max_bytes
         try:
-            self.budget.check(self.holder, design.fixed_bytes + (0 if is_bounded else block_bytes))
+            self.budget.check(self.holder, design.bytes_with(block_bytes))
         except OutOfSpace as error:
-            if is_bounded:
+            if design.is_bounded:
                 raise OutOfSpace(f"{error}; all of its max_bytes is set aside at once, so lower that") from None
             widest = max(schema.columns.values(), key=lambda column: column.size)
             hint = ", and if it holds images, uint8 would be stored once and compressed" * (len(widest.shape) > 1)
@@ -86,6 +90,10 @@ class Quota:
         if size > store.room.pool_limit:
             raise self._too_many_blocks(size)
         return size
+
+    def hold(self, size: int) -> None:
+        """Keeps at least so much from others, until the next `settle`."""
+        self.budget.assign(self.holder, max(size, self.budget.share_of(self.holder)))
 
     def settle(self, table: Table | None) -> None:
         """Call after a change. Without a table the share is given up."""

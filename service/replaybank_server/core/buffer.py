@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from replaybank.protocol.arrays import Array
+from replaybank.protocol.arrays import NO_NUMBERS, Array
 from replaybank.protocol.errors import NotFound
 from replaybank.protocol.limits import MAX_SHARDS, SHARD_ID_BITS
 from replaybank.protocol.messages import Info, Rows
@@ -21,13 +21,11 @@ from .settings import Settings
 from .tables.kinds import Design
 from .tables.table import COUNTERS, State, Table
 
-_NO_NAMES = np.zeros(0, np.int64)
-
 
 class Buffer:
     """`generation` is another after each clear, and for each buffer that has had the name.
 
-    `made_by` is the request that created it.
+    `made_by` is the request that gave it its name.
     """
 
     def __init__(self, name: str, settings: Settings, made_by: RequestId, base: int | None = None) -> None:
@@ -41,7 +39,7 @@ class Buffer:
         self.table: Table | None = None
         self.schema: Schema | None = None
         self.receipts = Receipts()
-        self.interrupted = _NO_NAMES  # Streams, until there is a table to tell.
+        self.interrupted = NO_NUMBERS  # Streams, until there is a table to tell.
         self._packer: Packer | None = None
 
     @property
@@ -67,7 +65,7 @@ class Buffer:
         """These streams' episodes began in another buffer, so this one does not count them."""
         if self.table:
             self.table.store.streams.interrupt(names[~np.isin(names, self.table.store.streams.names)])
-        self.interrupted = _NO_NAMES if self.table else names
+        self.interrupted = NO_NUMBERS if self.table else names
 
     def retune(self, settings: Settings) -> None:
         self.settings = settings

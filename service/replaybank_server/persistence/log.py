@@ -167,7 +167,8 @@ def first_message(path: Path, kind: Kind) -> Any:
 
 def _check_start(path: Path, previous: Path | None, first: int) -> None:
     expected = first_message(path, Kind.START)["previous_size"]
-    if int(path.stem) != (int(previous.stem) + 1 if previous else first or int(path.stem)):
+    number = int(previous.stem) + 1 if previous else first  # 0 where the log may begin with any.
+    if number and int(path.stem) != number:
         raise Torn(path, 0, "the segment before it is missing")
     if previous and (size := previous.stat().st_size) != expected:
         raise Torn(previous, min(size, expected), f"it has {size} bytes in place of {expected}")

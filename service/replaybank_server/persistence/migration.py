@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from replaybank.protocol import wire
+from replaybank.protocol.arrays import NO_NUMBERS
 from replaybank.protocol.errors import InvalidRequest
 from replaybank.protocol.messages import Blocks, Rows
 from replaybank.protocol.rows.packer import Packer
@@ -19,8 +20,6 @@ from ..core.receipts import RequestId
 from ..core.tables.queue import QueueTable
 from ..core.tables.table import State, Table
 from .records import Kind
-
-_NO_NUMBERS = np.zeros(0, np.int64)
 
 
 def upgrade(kind: int, message: State, table: Table | None) -> tuple[int, State]:
@@ -46,7 +45,7 @@ def upgrade(kind: int, message: State, table: Table | None) -> tuple[int, State]
         case Kind.TAKE:
             return _take(message, table)
         case Kind.ACKNOWLEDGE:
-            how = "revocable" if message.get("revocable") else "closing" if message["closing"] else "done"
+            how = "closing" if message["closing"] else "done"
             return kind, {"learner": message["reader"], "sequence": message["sequence"], "how": how}
     return kind, message
 
@@ -71,7 +70,7 @@ def _identity(identity: State) -> State:
 def _tally(tally: State) -> State:
     counted = {name: count for name, count in tally["counters"].items() if name not in ("appended", "evicted")}
     # The first release charged every step to the ratio, and compared no observations.
-    return {"warm_up": 0, "chaining": ()} | tally | {"counted": counted, "notes": {}}
+    return tally | {"warm_up": 0, "chaining": (), "counted": counted, "notes": {}}
 
 
 def _state(state: State, base: int) -> State:
@@ -83,12 +82,11 @@ def _state(state: State, base: int) -> State:
     }
     if queue := state["queue"]:
         table |= {"cursor": head, "returned": [_aside(reply, base) for reply in queue["front"]], "leases": []}
-        for key in ("revocable", "leases"):
-            for learner, sequence, replies in queue.get(key, []):
-                aside = [_aside(reply, base) for reply in replies]
-                table["leases"].append([learner, [sequence, aside, _NO_NUMBERS, key == "revocable"]])
+        for learner, sequence, replies in queue["leases"]:
+            aside = [_aside(reply, base) for reply in replies]
+            table["leases"].append([learner, [sequence, aside, NO_NUMBERS, False]])
     receipts = state["receipts"].reshape(-1, 5)[:, :4]
-    return {"generation": base, "receipts": receipts, "interrupted": _NO_NUMBERS, "table": table}
+    return {"generation": base, "receipts": receipts, "interrupted": NO_NUMBERS, "table": table}
 
 
 def _aside(reply: State, base: int) -> list[Any]:
@@ -104,7 +102,7 @@ def _blocks(sheet: State) -> Blocks:
         return {"coding": "lz4", "data": sheet["lz4"], "index": sheet["keys"]}
     if "sizes" in sheet:
         return {"coding": "values", "data": sheet["raw"], "index": sheet["sizes"]}
-    return {"coding": "raw", "data": sheet["raw"], "index": _NO_NUMBERS}
+    return {"coding": "raw", "data": sheet["raw"], "index": NO_NUMBERS}
 
 
 def _take(request: State, table: Table | None) -> tuple[int, State]:

@@ -115,7 +115,9 @@ class Replay:
         if len(chunk):
             table.append(self._admitted(chunk), group_by_stream(chunk.streams))
         table.raise_max_priority(float(headers["max_priority"].max()))
-        latest = headers[::-1][np.unique(headers["writer"][::-1], return_index=True)[1]]
+        newest_first = headers[::-1]
+        _, each_writer_once = np.unique(newest_first["writer"], return_index=True)
+        latest = newest_first[each_writer_once]
         assert self.buffer is not None
         for first, rows, _, writer, sequence, _ in np.sort(latest, order="first").tolist():
             self.buffer.receipts.record(RequestId(writer, sequence), (first, rows))
@@ -162,12 +164,13 @@ class Replay:
         return chunk
 
     def _adopt(self, identity: State) -> Buffer:
-        settings = Settings.model_validate(identity["settings"])
+        settings, made_by = Settings.model_validate(identity["settings"]), RequestId(*identity["made_by"])
         if self.buffer is None:
             # Without its rows a buffer counts from 0 again, and must not give the old ids to new rows.
             base = identity["base"] if settings.durable else None
-            self.buffer = Buffer(identity["name"], settings, RequestId(*identity["made_by"]), base)
+            self.buffer = Buffer(identity["name"], settings, made_by, base)
         buffer = self.buffer
+        buffer.made_by = made_by
         buffer.retune(settings)
         if identity["schema"] and buffer.table is None:
             buffer.install(self._quota.make_table(settings, decode_schema(identity["schema"]), buffer.base))

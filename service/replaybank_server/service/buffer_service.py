@@ -52,6 +52,9 @@ class BufferService(ABC):
     def close_learner(self, learner: int, sequence: int) -> None:
         """The batches that it was sent after number `sequence` never reached it, or were not finished."""
 
+    def close_all_learners(self) -> None:
+        """None of them can reach this buffer any more."""
+
     def acknowledge_revocably(self, learner: int, sequence: int) -> None:
         """The learner is done with that batch, unless it closes within a moment."""
 
@@ -104,15 +107,12 @@ class BufferService(ABC):
     def resume(self, settings: Settings, schema: Schema | None) -> None:
         """For settings under which the table, if there is one, stays as it is."""
         buffer, table = self.buffer, self.buffer.table
-        if table is None:
-            self.quota.check_settings(settings)
-            table = self.quota.make_table(settings, schema, buffer.base) if schema else None
+        if table is None and schema:
+            table = self.quota.make_table(settings, schema, buffer.base)
         if table is not buffer.table or settings.describe() != buffer.settings.describe():
             self.journal.write_settings(settings, table.store.schema if table else None)
-        if (settings.samples_per_insert, settings.min_size) != (
-            buffer.settings.samples_per_insert,
-            buffer.settings.min_size,
-        ):
+        old = buffer.settings
+        if settings.samples_per_insert != old.samples_per_insert or settings.min_size != old.min_size:
             self._deliveries.forget_batches()
         buffer.retune(settings)
         if table and table is not buffer.table:
@@ -126,6 +126,10 @@ class BufferService(ABC):
             stored, asked = buffer.schema.fields, schema.fields
             name = next(name for name in stored | asked if stored.get(name) != asked.get(name))
             raise Conflict(f"buffer '{buffer.name}' has field '{name}' as {stored.get(name)}, not {asked.get(name)}")
+        if buffer.table is None:
+            self.quota.check_new(settings, schema)
+        elif settings.layout != buffer.settings.layout:
+            self.quota.design(settings, buffer.table.store.schema, buffer.table.store.block_bytes)
 
     def clear(self, request: RequestId) -> None:
         if self.buffer.receipts.find(request):

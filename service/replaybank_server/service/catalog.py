@@ -8,6 +8,7 @@ from typing import Any
 
 from replaybank.protocol.errors import Conflict, NeverCreated, NotFound, OutOfSpace, ReplayError, Timeout, Unavailable
 from replaybank.protocol.limits import MAX_BUFFERS, MAX_PARAMETER_NAMES, checked_name
+from replaybank.protocol.messages import Info
 from replaybank.protocol.schema.schema import Schema
 
 from ..core.budget import Budget, Quota
@@ -49,7 +50,7 @@ class Catalog:
         self._waiters = Waiters("the server")
         self._disk_tasks = DiskTasks()
         self._receipts = Receipts(_NONCES, 0.0)
-        self._rebuilding: set[str] = set()
+        self._rebuilding: dict[str, Info] = {}  # Each buffer as it was last served.
         self._has_discarded = True
         for name, folders in sorted(data.folders("buffers").items()):
             self._recover_buffer(name, folders)
@@ -59,21 +60,29 @@ class Catalog:
         for name, folders in data.folders("parameters").items():
             self._recover_parameters(name, folders[0])
 
+    def check_create(self, name: str, settings: Settings, schema: Schema | None, if_exists: str) -> None:
+        """Raises what `create` would, short of a failing disk."""
+        self._require_usable(checked_name(name))
+        old, quota = self.services.get(name), Quota(self.budget, name)
+        if old and if_exists == "error":
+            raise Conflict(f"buffer '{name}' exists: pass if_exists='resume' to keep its rows, or 'replace'")
+        if not old and len(self.services) + len(self._rebuilding) >= MAX_BUFFERS:
+            raise OutOfSpace(f"the server is at its limit of {MAX_BUFFERS} buffers")
+        if old and if_exists == "resume":
+            old.check_resume(settings, schema)
+        else:
+            quota.check_new(settings, schema)
+
     async def create(
         self, name: str, settings: Settings, schema: Schema | None, if_exists: str, nonce: str | None
     ) -> BufferService:
-        self._require_usable(checked_name(name))
         old, request = self.services.get(name), RequestId.of_nonce(nonce, "create", name)
         if old and self._receipts.find(request):
             return old
-        if old and if_exists == "error":
-            raise Conflict(f"buffer '{name}' exists: pass if_exists='resume' to keep its rows, or 'replace'")
+        self.check_create(name, settings, schema, if_exists)
         if old and if_exists == "resume":
             return await self._resume(old, settings, schema)
-        if not old and len(self.services) + len(self._rebuilding) >= MAX_BUFFERS:
-            raise OutOfSpace(f"the server is at its limit of {MAX_BUFFERS} buffers")
         buffer, quota = Buffer(name, settings, request), Quota(self.budget, name)
-        quota.check_settings(settings)
         if old:
             buffer.interrupt(old.buffer.streams_in_episodes())
         if schema:
@@ -81,12 +90,16 @@ class Catalog:
         journal = Journal(buffer, Log(self._data.new_folder("buffers", name)), {})
         try:
             if old:
-                self._retire(old, Unavailable(f"buffer '{name}' was replaced: ask again"))
+                self._retire(old, _replaced(name))
         except OutOfSpace:  # Left on the disk, the new folder would win at the next start.
             journal.log.close()
             shutil.rmtree(journal.log.directory)
             raise
         return self._serve(journal)
+
+    def describe(self) -> list[Info]:
+        infos = self._rebuilding | {name: service.describe() for name, service in self.services.items()}
+        return [infos[name] for name in sorted(infos)]
 
     def find(self, name: str) -> BufferService:
         try:
@@ -116,34 +129,39 @@ class Catalog:
             self._retire(self.find(name), NotFound(f"buffer '{name}' was deleted"))
         self._receipts.record(request)
 
-    async def rename(self, name: str, to: str, *, replace: bool, nonce: str | None) -> None:
-        """After any crash `to` is the whole of one of the two buffers."""
-        request = RequestId.of_nonce(nonce, "rename", name)
-        if not self._receipts.find(request):
-            await self._put_on_disk(self.find(name))
-        if self._receipts.find(request) or name == to:
+    def check_rename(self, name: str, to: str, request: RequestId, *, replace: bool) -> None:
+        if self._receipts.find(request):
             return
+        self.find(name)
         self._require_usable(checked_name(to))
-        service, old = self.find(name), self.services.get(to)
-        if old and not replace:
+        if to != name and to in self.services and not replace:
             raise Conflict(f"buffer '{to}' exists: choose another name, or ask to replace it")
+
+    async def rename(self, name: str, to: str, request: RequestId, *, replace: bool) -> None:
+        """After any crash `to` is the whole of one of the two buffers."""
+        if self._receipts.find(request):
+            return
+        await self._put_on_disk(service := self.find(name))
+        self.check_rename(name, to, request, replace=replace)
+        if name == to:
+            return
+        old = self.services.get(to)
         journal, folder = service.journal, service.journal.log.directory
         journal.move_to(self._data.new_folder("buffers", to))
         try:
             if old:
-                self._retire(old, Unavailable(f"buffer '{to}' was replaced: ask again"))
+                self._retire(old, _replaced(to))
         except OutOfSpace:
             journal.move_to(folder)
             raise
         self._withdraw(service, NotFound(f"buffer '{name}' was renamed to '{to}'"))
         service.quota.settle(None)
-        journal.buffer.name = to
-        if old and len(names := old.buffer.streams_in_episodes()):
-            journal.buffer.interrupt(names)
-            journal.start_afresh()
-        self._serve(journal)
+        journal.buffer.name, journal.buffer.made_by = to, request
+        if old:
+            journal.buffer.interrupt(old.buffer.streams_in_episodes())
+        journal.start_afresh()
+        self._serve(journal).close_all_learners()  # Their handles follow the old name.
         self._has_discarded = True  # Emptying those syncs the folders' names too.
-        self._receipts.record(request)
 
     async def publish(self, name: str, tree: Any, least_version: int, nonce: str | None, caller: Caller) -> int:
         parameters = self.parameters.get(checked_name(name))
@@ -186,16 +204,13 @@ class Catalog:
 
     async def _resume(self, service: BufferService, settings: Settings, schema: Schema | None) -> BufferService:
         name = service.buffer.name
-        service.check_resume(settings, schema)
         if service.buffer.table is None or settings.layout == service.buffer.settings.layout:
             service.resume(settings, schema)
             return service
         await self._put_on_disk(service)
-        if self.find(name) is not service:
-            raise Unavailable(f"buffer '{name}' was replaced: ask again")
         rebuild = Rebuild(service.journal, service.quota, settings, self._data)
-        self._rebuilding.add(name)
-        self._withdraw(service, Unavailable(f"buffer '{name}' is being rebuilt under new settings: ask again"))
+        self._rebuilding[name] = service.describe()
+        self._withdraw(service, _being_rebuilt(name))
         try:
             await rebuild.run()
         except Exception as error:
@@ -203,20 +218,23 @@ class Catalog:
                 self._note_unreadable(name, error)
             raise
         finally:
-            self._rebuilding.remove(name)
+            del self._rebuilding[name]
             self._has_discarded = True
             if rebuild.journal:
                 self._serve(rebuild.journal).settle()
         return self.services[name]
 
     async def _put_on_disk(self, service: BufferService) -> None:
-        """Returns with no disk task running."""
+        """Returns with no disk task running, and the service still under its name."""
+        name = service.buffer.name
         await self._disk_tasks.until_idle(service.journal)
-        if self.services.get(service.buffer.name) is service:
+        if self.services.get(name) is service:
             self._disk_tasks.start(service.journal, service.waiters, closing=True)
             await self._disk_tasks.until_idle(service.journal)
+        if self.services.get(name) is not service:
+            raise _replaced(name)
         if self._disk_tasks.is_failing(service.journal):
-            raise OutOfSpace(f"cannot put buffer '{service.buffer.name}' on the disk; the server's log says why")
+            raise OutOfSpace(f"cannot put buffer '{name}' on the disk; the server's log says why")
 
     def _serve(self, journal: Journal, *, settled: bool = True) -> BufferService:
         buffer = journal.buffer
@@ -258,11 +276,12 @@ class Catalog:
     def _note_unreadable(self, name: str, error: Exception) -> None:
         Quota(self.budget, name).settle(None)
         is_bug = not isinstance(error, ReplayError | OSError)
-        story = (
-            f"a bug in replaybank stopped its recovery ({error!r}), and its files are unchanged" if is_bug else error
-        )
-        advice = f"; stop the server and run `replaybank salvage {name}`" if isinstance(error, Damage) else ""
-        self.unreadable[name] = f"buffer '{name}' is not served: {story}{advice}"
+        story = str(error)
+        if is_bug:
+            story = f"a bug in replaybank stopped its recovery ({error!r}), and its files are unchanged"
+        elif isinstance(error, Damage):
+            story += f"; stop the server and run `replaybank salvage {name}`"
+        self.unreadable[name] = f"buffer '{name}' is not served: {story}"
         logger.error("%s", self.unreadable[name], exc_info=error if is_bug else None)
 
     def _recover_parameters(self, name: str, folder: Path) -> None:
@@ -281,7 +300,7 @@ class Catalog:
 
     def _require_usable(self, name: str) -> None:
         if name in self._rebuilding:
-            raise Unavailable(f"buffer '{name}' is being rebuilt under new settings: ask again")
+            raise _being_rebuilt(name)
         if name in self.unreadable:
             raise Conflict(self.unreadable[name])
 
@@ -291,3 +310,11 @@ class Catalog:
         if len(self.services) > 10:
             others += f" and {len(self.services) - 10} more"
         return f"there is no buffer '{name}'{others}"
+
+
+def _replaced(name: str) -> Unavailable:
+    return Unavailable(f"buffer '{name}' was replaced: ask again")
+
+
+def _being_rebuilt(name: str) -> Unavailable:
+    return Unavailable(f"buffer '{name}' is being rebuilt under new settings: ask again")

@@ -49,13 +49,16 @@ class QueueService(BufferService):
         self._deliveries.close(learner, sequence)
         self.waiters.wake()
 
+    def close_all_learners(self) -> None:
+        if self.table:
+            self._close(self.table.leases.copy())
+
     def acknowledge_revocably(self, learner: int, sequence: int) -> None:
         self._acknowledge(learner, sequence, "revocable")
 
     def tick(self) -> None:
-        for learner, sequence in self.table.expired() if self.table else ():
-            with suppress(OutOfSpace):
-                self._acknowledge(learner, sequence, "closing")
+        if self.table:
+            self._close({learner: lease for learner, lease in self.table.leases.items() if lease.has_expired})
         super().tick()
 
     def describe(self) -> Info:
@@ -84,6 +87,11 @@ class QueueService(BufferService):
             raise Conflict(f"batch {turn.sequence} of this reader was acknowledged already")
         return lease
 
+    def _close(self, leases: dict[int, Lease]) -> None:
+        for learner, lease in leases.items():
+            with suppress(OutOfSpace):  # Once it has expired, each tick tries again.
+                self._acknowledge(learner, lease.last_finished, "closing")
+
     def _acknowledge(self, learner: int, sequence: int, how: Acknowledgement) -> None:
         if self.table and learner in self.table.leases:
             self.journal.write_acknowledgement(learner, sequence, how)
@@ -95,6 +103,6 @@ class QueueService(BufferService):
         table = self.table
         if table and table.is_clogged:
             bound = min(request.options["min_version"] or 0 for request in self._starved())
-            fresh = table.plan_take(table.size + 1, bound)
+            fresh = table.plan_take_all(bound)
             self.journal.write_keep_only(fresh)
             table.keep_only(fresh)

@@ -58,6 +58,11 @@ class Queue(Buffer):
     def give_back(self, reader):
         self._put_back(self.batches.pop(reader, []))
 
+    def lose_readers(self):
+        for reader in list(self.batches):
+            self.give_back(reader)
+        self.is_starved, self.starved_bounds = False, []
+
     def clear(self):
         super().clear()
         self.batches = {}

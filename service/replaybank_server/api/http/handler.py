@@ -1,5 +1,6 @@
 """One request, from its bytes to its reply's."""
 
+import asyncio
 import logging
 from bisect import bisect_left
 from collections.abc import Sequence
@@ -79,6 +80,8 @@ class RequestHandler:
             if type(message) is dict:
                 context.timeout, context.waited = message.get("timeout"), message.get("waited", 0.0)
             return Answer(200, codec.media_type, codec.encode(await route.handler(context, message)))
+        except asyncio.CancelledError:  # uvicorn would answer with a 500, which nobody retries.
+            return refusal(Unavailable("the server is stopping"), headers)
         except Exception as caught:
             refused = caught if isinstance(caught, ReplayError) else _report_bug(route, caught)
             self.timings.refusals[route.handler.__name__, type(refused).__name__] += 1

@@ -46,7 +46,10 @@ class Selector(ABC):
 
 
 class Index(Protocol):
-    """What selectors keep between requests, in `Weights.indexes`. It is never saved, and is built again on demand."""
+    """What selectors keep between requests, in `Weights.indexes`. It is never saved, and is built again on demand.
+
+    It may refer to the weights only weakly.
+    """
 
     @property
     def nbytes(self) -> int: ...
@@ -67,7 +70,7 @@ class Weights(Selector):
     def __init__(self, store: Store, counters: dict[str, int]) -> None:
         self.store = store
         self.counters = counters
-        self.indexes: dict[type, Any] = {}  # Each an Index.
+        self.indexes: dict[type, Index] = {}
         self.notes: dict[str, Any] = {}
         self.max_priority = 1.0
         self.changes = 0  # Of priorities, apart from those that replaying the appends would repeat.

@@ -4,7 +4,8 @@ Each bound in use has a view: a sum tree over the rows that pass it. A learner w
 along, which costs as much as the rows that it leaves behind.
 """
 
-from typing import Annotated
+import weakref
+from typing import Annotated, cast
 
 import numpy as np
 
@@ -20,6 +21,8 @@ from .sum_tree import SumTree
 SLOT = np.dtype([("version", "i8"), ("mass", "f8")])
 # The versions that a span of slots may hold, and the lowest that may not be counted as passed over yet.
 SPAN = np.dtype([("lowest", "i8"), ("highest", "i8"), ("uncounted", "i8")])
+# How many live rows lie before the new ones, and how far a window reaches.
+_RULE = np.dtype([("earlier_rows", "i8"), ("length", "i8"), ("runs_across", "?")], align=True)
 _LEAF_SLOTS = 8
 _SPAN_SLOTS = 512
 _MOST_VIEWS = 8
@@ -28,6 +31,7 @@ _SLICE_ROWS = 2**16
 
 Slots = Annotated[Array, reads(SLOT)]
 _SlotsOut = Annotated[Array, writes(SLOT)]
+_Rule = Annotated[Array, reads(_RULE)]
 _Spans = Annotated[Array, writes(SPAN)]
 
 
@@ -56,7 +60,7 @@ class View:
 class VersionIndex:
     def __init__(self, weights: Weights) -> None:
         store = self._store = weights.store
-        self._weights = weights
+        self._weights = weakref.proxy(weights)  # A cycle would keep a deleted buffer's rows in memory.
         self._spans = np.full(-(-store.slots // _SPAN_SLOTS), np.array((_HIGHEST, _LOWEST, _HIGHEST), SPAN))
         self.slots = np.full(len(self._spans) * _SPAN_SLOTS, np.array((0, np.nan), SLOT))
         self._is_counted = reserve(len(self.slots), np.bool_)
@@ -73,7 +77,7 @@ class VersionIndex:
     def of(cls, weights: Weights) -> "VersionIndex":
         if cls not in weights.indexes:
             weights.indexes[cls] = cls(weights)
-        return weights.indexes[cls]
+        return cast(VersionIndex, weights.indexes[cls])
 
     @property
     def nbytes(self) -> int:
@@ -108,7 +112,7 @@ class VersionIndex:
         self._is_counted[slots] = False
         if sequences:
             lowered = np.empty(min(len(slots) * sequences.length, store.size), np.int64)
-            rule = np.array([self._end - store.head, sequences.length, sequences.episodes == "across"])
+            rule = np.array([(self._end - store.head, sequences.length, sequences.episodes == "across")], _RULE)
             count = _lower_windows(self.slots, store.streams.links, slots, rule, self._is_lowered, lowered)
             slots = np.concatenate([lowered[:count], slots])
         self._end = end
@@ -160,16 +164,16 @@ def _set_masses(slots: _SlotsOut, spans: _Spans, changed: Ints, masses: Floats) 
 
 @kernel
 def _lower_windows(
-    slots: _SlotsOut, links: Links, new: Ints, rule: Ints, is_lowered: BoolsOut, lowered: IntsOut
+    slots: _SlotsOut, links: Links, new: Ints, rules: _Rule, is_lowered: BoolsOut, lowered: IntsOut
 ) -> int:
-    """Gives each new row's version to the windows that hold it. `rule`: earlier rows, length, and `across`."""
-    count = 0
+    """Gives each new row's version to the windows that hold it."""
+    rule, count = rules[0], 0
     for i in range(len(new)):
-        slot, earlier, version = new[i], rule[0] + i, slots[new[i]]["version"]
-        for _ in range(rule[1] - 1):
+        slot, earlier, version = new[i], rule["earlier_rows"] + i, slots[new[i]]["version"]
+        for _ in range(rule["length"] - 1):
             back = links[slot]["previous"]
             slot, earlier = (slot - back) % len(links), earlier - back
-            if back == 0 or earlier < 0 or (links[slot]["ends_episode"] and not rule[2]):
+            if back == 0 or earlier < 0 or (links[slot]["ends_episode"] and not rule["runs_across"]):
                 break
             if slots[slot]["version"] <= version:  # So are all the windows before it that reach this far.
                 break

@@ -28,7 +28,7 @@ class Relinking:
         names, lasts = old.streams.names, old.streams.known["last"]
         live = lasts >= old.head
         self._chains = np.unique(old.streams.chains_of(old.slots_of(old.head, old.end)))
-        self._names = np.where(self._chains, self._chains ^ random_key() >> FLAG_BITS, 0)
+        self._names = np.where(self._chains, self._chains ^ (random_key() >> FLAG_BITS), 0)
         self._names[np.searchsorted(self._chains, old.streams.chains_of(lasts[live] % old.slots))] = names[live]
         self.closed = np.setdiff1d(self._names, names)
         new.streams.interrupt(np.union1d(self._names, old.streams.in_episodes()))

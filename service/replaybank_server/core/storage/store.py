@@ -63,7 +63,11 @@ class Store:
 
     @property
     def stored_bytes(self) -> int:
-        return self.size * self.room.row_bytes + sum(pool.used_bytes for pool in self.pools)
+        return self.size * self.room.row_bytes + self.block_bytes
+
+    @property
+    def block_bytes(self) -> int:
+        return sum(pool.used_bytes for pool in self.pools)
 
     @property
     def raw_bytes(self) -> int:

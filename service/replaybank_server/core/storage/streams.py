@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from replaybank.protocol.arrays import Array
+from replaybank.protocol.arrays import NO_NUMBERS, Array
 from replaybank.protocol.limits import MAX_STREAMS
 
 from ..settings import Sequences
@@ -23,7 +23,7 @@ class Windows(NamedTuple):
     completed_by: Array
 
 
-NO_WINDOWS = Windows(np.zeros(0, np.int64), np.zeros(0, np.int64))
+NO_WINDOWS = Windows(NO_NUMBERS, NO_NUMBERS)
 
 
 class Streams:
@@ -91,7 +91,7 @@ class Streams:
         """The names to release so that the streams `arriving` fit: those between episodes first, and old before new."""
         lacking = len(self) + sum(name not in self._index_of for name in arriving) - MAX_STREAMS
         if lacking <= 0:
-            return np.zeros(0, np.int64)
+            return NO_NUMBERS
         others = ~np.isin(self.names, arriving)
         names, streams = self.names[others], self.known[others]
         is_busy = (streams["position"] > 0) | (streams["waiting"] > 0)
@@ -113,7 +113,7 @@ class Streams:
     def last_seen(self, start: int, stop: int) -> Array:
         """The names of the streams whose newest row has a number in this range."""
         is_in_range = (self.known["last"] >= start) & (self.known["last"] < stop)
-        return self.names[is_in_range] if is_in_range.any() else np.zeros(0, np.int64)
+        return self.names[is_in_range] if is_in_range.any() else NO_NUMBERS  # Listing the names is the dear part.
 
     def waiting_windows(self, names: Array, head: int) -> Array:
         """The slots that start a window which lacks steps, in these streams."""

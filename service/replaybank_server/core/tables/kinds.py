@@ -26,6 +26,14 @@ class Design(NamedTuple):
     row_bytes: int
     fixed_bytes: int
 
+    @property
+    def is_bounded(self) -> bool:
+        """Whether `fixed_bytes` includes its blocks."""
+        return bool(self.blueprint.schema.groups) and self.fixed_bytes == self.settings.max_bytes
+
+    def bytes_with(self, block_bytes: int) -> int:
+        return self.fixed_bytes if self.is_bounded else self.fixed_bytes + block_bytes
+
     def build(self, base: int, pool_limit: int) -> Table:
         store = Store(self.blueprint, Room(self.slots, self.row_bytes, pool_limit), base)
         if table_type(self.settings) is QueueTable:

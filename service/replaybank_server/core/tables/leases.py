@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from replaybank.protocol.arrays import Array
+from replaybank.protocol.arrays import NO_NUMBERS, Array
+from replaybank.protocol.limits import LEASE_SECONDS
 from replaybank.protocol.rows.chunk import Chunk
 
-NO_NUMBERS = np.zeros(0, np.int64)
+_REVOCABLE_SECONDS = 30.0
 
 
 class Aside(NamedTuple):
@@ -35,6 +36,15 @@ class Lease:
     @property
     def rows(self) -> int:
         return count_rows(self.aside) + len(self.in_store)
+
+    @property
+    def has_expired(self) -> bool:
+        return time.monotonic() - self.since > (_REVOCABLE_SECONDS if self.is_revocable else LEASE_SECONDS)
+
+    @property
+    def last_finished(self) -> int:
+        """The number to close it with, if its learner is gone."""
+        return self.sequence if self.is_revocable else 0
 
     def state(self) -> list[Any]:
         return [self.sequence, aside_state(self.aside), self.in_store, self.is_revocable]

@@ -10,9 +10,9 @@ from typing import Literal, NamedTuple, Self
 
 import numpy as np
 
-from replaybank.protocol.arrays import Array
+from replaybank.protocol.arrays import NO_NUMBERS, Array
 from replaybank.protocol.errors import Conflict, InvalidRequest
-from replaybank.protocol.limits import LEASE_SECONDS, format_size
+from replaybank.protocol.limits import format_size
 from replaybank.protocol.messages import Rows
 from replaybank.protocol.rows.chunk import Chunk
 from replaybank.protocol.rows.stream_keys import FLAG_BITS
@@ -22,10 +22,9 @@ from ..settings import Settings
 from ..storage.grouping import Grouping, group_by_stream
 from ..storage.relinking import Relinking
 from ..storage.store import Store
-from .leases import NO_NUMBERS, Aside, Lease, aside_state, count_rows, numbers_of, restored_aside, select
+from .leases import Aside, Lease, aside_state, count_rows, numbers_of, restored_aside, select
 from .table import SampleRequest, State, Table
 
-_REVOCABLE_SECONDS = 30.0
 _MOST_IN_STORE = 16  # Leases, which every take looks at.
 
 # A learner is done with its batches up to some number, and goes on; or it closes; or it may still take that back.
@@ -112,19 +111,13 @@ class QueueTable(Table):
         numbers = self._first_fresh(count, bound)
         return Taking(numbers, int(numbers[-1]) + 1 if len(numbers) == count else self.store.end)
 
+    def plan_take_all(self, bound: int | None = None) -> Taking:
+        return self.plan_take(self.size + 1, bound)
+
     @property
     def is_clogged(self) -> bool:
         """Whether the store has no room for an append until rows leave the line."""
         return self.store.end - self.cursor >= self.settings.capacity
-
-    def expired(self) -> list[tuple[int, int]]:
-        """The learners to close, each with the last batch that it is done with."""
-        now = time.monotonic()
-        return [
-            (learner, lease.sequence if lease.is_revocable else 0)
-            for learner, lease in self.leases.items()
-            if now - lease.since > (_REVOCABLE_SECONDS if lease.is_revocable else LEASE_SECONDS)
-        ]
 
     def append(self, chunk: Chunk, grouping: Grouping | None) -> None:
         store, first = self.store, self.store.end
@@ -198,13 +191,13 @@ class QueueTable(Table):
     def salvaged(self, survives: Callable[[Array], Array]) -> Iterator[Chunk]:
         """Unacknowledged rows too."""
         for learner, lease in list(self.leases.items()):
-            self.acknowledge(learner, lease.sequence if lease.is_revocable else 0, "closing")
-        self.keep_only(self.plan_take(self.size + 1, None))
+            self.acknowledge(learner, lease.last_finished, "closing")
+        self.keep_only(self.plan_take_all())
         return (part.chunk for part in select(self.returned, survives(numbers_of(self.returned))))
 
     def adopt(self, chunk: Chunk) -> None:
         self.append(chunk, group_by_stream(chunk.streams))
-        self.keep_only(self.plan_take(self.size + 1, None))  # Aside, any number of rows fit.
+        self.keep_only(self.plan_take_all())  # Aside, any number of rows fit.
 
     def _link_again(self, original: Self) -> None:
         relinking = Relinking(original.store, self.store)

@@ -133,7 +133,7 @@ class Table(ABC):
         table = copy.copy(self)
         table.settings, table.store = settings, copy.copy(self.store)
         table.store.blueprint = blueprint
-        if blueprint.linking != self.store.blueprint.linking:
+        if not blueprint.keeps_links_of(self.store.blueprint):
             table._link_again(self)
         return table
 
