@@ -229,6 +229,22 @@ def test_a_batch_goes_back_once_a_crashed_server_has_returned(serve):
     eventually(lambda: len(queue) == 4)
 
 
+@pytest.mark.parametrize("call", ["sample", "batches"])
+def test_a_batch_whose_return_is_late_still_comes_first(queue, proxy, call):
+    remote = rb.connect(proxy.url, timeout=0.2).buffer("q")
+    batches = remote.batches(2)
+    read = {"sample": lambda: remote.sample(2), "batches": lambda: next(batches)}[call]
+    proxy.on_request = lambda data: "drop" if b"/acknowledge" in data and b"revocable\xc2" in data else None
+    proxy.on_reply = lambda data: "drop"
+    with pytest.raises(rb.Unavailable):
+        read()
+    assert queue.info()["unacknowledged"] == 2
+    proxy.on_reply = lambda data: None
+    assert read()["n"].tolist() == [0, 1]
+    proxy.on_request = lambda data: None
+    batches.close()
+
+
 def test_a_request_that_arrives_after_its_reader_s_close_takes_nothing(queue, http):
     http.post("/v1/buffers/q/acknowledge", json={"reader": 7, "sequence": 0})
     assert http.post("/v1/buffers/q/sample", json={"batch_size": 2, "reader": 7, "sequence": 1}).status_code == 409

@@ -550,6 +550,7 @@ class Machine(RuleBasedStateMachine):
             subject.post("rename", **message)
         assert old not in self.client.buffers()
         subject.buffer = self.client.buffer(new, timeout=0)
+        subject.requests.pop("replace", None)  # Under another name it would be another request.
         if on_a_queue(self):
             self.model.lose_readers()
             subject.readers = {}

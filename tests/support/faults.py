@@ -91,7 +91,8 @@ class Run:
                     assert not (writer.done() and self.queue.info()["size"] == self.queue.info()["unacknowledged"] == 0)
                     continue
                 taken += batch["n"].tolist()
-        assert taken == list(range(writer.result()))
+        assert sorted(taken) == list(range(writer.result())), "rows were lost or doubled"
+        assert taken == sorted(taken), "rows are out of order"
         return len(taken)
 
     def audit(self, counts):

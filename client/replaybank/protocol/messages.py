@@ -10,7 +10,7 @@ from annotated_types import Interval, MaxLen
 from typing_extensions import TypedDict  # The one that pydantic can read before Python 3.12.
 
 from .arrays import Array
-from .limits import MAX_BATCH_ROWS, MAX_FIELDS, MAX_PRIORITY
+from .limits import MAX_BATCH_ROWS, MAX_FIELDS, MAX_PRIORITY, MAX_READERS
 
 Int64 = Annotated[int, Interval(ge=-(2**63), lt=2**63)]
 Natural = Annotated[int, Interval(ge=0, lt=2**63)]
@@ -89,6 +89,7 @@ class Sample(SampleOptions, Waiting, total=False):
     reader: Annotated[Int64, "A random number, with `sequence`: a batch that is lost can be taken back."]
     sequence: Annotated[Natural, "Repeat a number for a batch that was lost. The next one acknowledges it."]
     in_flight: Annotated[Natural, "How many earlier batches are on their way, and not acknowledged yet."]
+    closes: Annotated[list[tuple[Int64, Natural]], MaxLen(MAX_READERS)]  # Readers to close first, each with a sequence.
 
 
 class Share(Sample):

@@ -6,30 +6,47 @@ A queue hands such a batch to the next reader, and a replay ratio does not count
 import logging
 import threading
 from contextlib import suppress
+from typing import Any
 
 from ..calls.call import Call, Steps
 from ..calls.rows import BufferCalls
 from ..calls.senders import Sender, Senders
 from ..net.driver import GOODBYE_SECONDS
 from ..net.transport import Exchange, Transport
+from ..process.forks import restart_in_children
 from ..protocol.errors import ReplayError, Unavailable
-from ..protocol.limits import LEASE_SECONDS
+from ..protocol.limits import LEASE_SECONDS, MAX_READERS
 from ..protocol.messages import Acknowledge, PriorityUpdate
 from ..protocol.rows.replies import Decoded
 
 logger = logging.getLogger("replaybank")
 
+
+class _Unanswered:
+    """The closes that have not reached their servers. They also ride on samples, so that a queue stays in order."""
+
+    def __init__(self) -> None:
+        self._start_afresh()
+        restart_in_children(self)
+
+    def _start_afresh(self) -> None:
+        self.by_path: dict[str, dict[int, int]] = {}
+
+
 _learners = Senders()
+_unanswered = _Unanswered()
 
 
 def numbered(call: Call, learner: Sender, in_flight: int = 0, update: PriorityUpdate | None = None) -> Call:
     """`learner.sequence` counts the batches that have arrived, and `in_flight` those that were asked for since."""
-    turn = {
+    turn: dict[str, Any] = {
         "reader": learner.id,
         "sequence": learner.sequence + in_flight + 1,
         "in_flight": in_flight,
         "update": update,
     }
+    if closes := _unanswered.by_path.get(call.path):
+        turn["closes"] = list(closes.items())[:MAX_READERS]
     return Call("POST", call.path, {**call.message, **turn}, call.wait)
 
 
@@ -49,7 +66,7 @@ def give_back(transport: Transport, calls: BufferCalls, learner: Sender, kept: i
         is_settled = _tell(transport, call, retry_seconds=0.0)
     finally:
         if not is_settled and calls.is_queue:
-            _tell_in_the_background(transport, call)
+            _close_in_the_background(transport, calls, call)
 
 
 class SingleSample:
@@ -86,7 +103,7 @@ class SingleSample:
         except ReplayError as error:
             logger.warning("a batch from queue '%s' is not acknowledged yet: %s", self._calls.name, error)
             self._learner.renew()
-            _tell_in_the_background(self._transport, call)
+            _close_in_the_background(self._transport, self._calls, call)
 
 
 def _tell(transport: Transport, call: Call, retry_seconds: float) -> bool:
@@ -98,10 +115,14 @@ def _tell(transport: Transport, call: Call, retry_seconds: float) -> bool:
     return True
 
 
-def _tell_in_the_background(transport: Transport, call: Call) -> None:
+def _close_in_the_background(transport: Transport, calls: BufferCalls, call: Call) -> None:
     """Until the lease has run out anyway."""
-    thread = threading.Thread(
-        target=_tell, args=(transport, call, LEASE_SECONDS), name="replaybank-reader", daemon=True
-    )
+    closes, learner = _unanswered.by_path.setdefault(f"{calls.path}/sample", {}), call.message["reader"]
+    closes[learner] = call.message["sequence"]
+
+    def close() -> None:
+        _tell(transport, call, LEASE_SECONDS)
+        del closes[learner]
+
     with suppress(RuntimeError):  # The program is ending.
-        thread.start()
+        threading.Thread(target=close, name="replaybank-reader", daemon=True).start()

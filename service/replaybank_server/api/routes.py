@@ -123,6 +123,8 @@ async def sample(context: Context, message: messages.Sample) -> Reply:
     if bool(turn.learner) != bool(turn.sequence):
         raise _not_together("reader")
     service, request = _begin_sample(context, message)
+    for learner, sequence in message.get("closes", ()):
+        service.close_learner(learner, sequence)
     return context.codec.spell_rows(await service.sample(request, context, turn))
 
 

@@ -120,10 +120,8 @@ class Buffer:
             return table.numbers_at(np.array([position])).item()
 
         number = number_at(bisect.bisect_left(range(table.size - 1), row_id - self.base, key=number_at))
-        before, after = (
-            self.base + other if other != number and table.holds(np.array([other])).item() else None
-            for other in table.store.neighbours(number)
-        )
+        neighbours = table.store.neighbours(number, table.first_linked)
+        before, after = (None if other is None else self.base + other for other in neighbours)
         return self.base + number, before, after
 
     def describe(self) -> Info:

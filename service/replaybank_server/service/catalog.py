@@ -266,6 +266,7 @@ class Catalog:
             for folder in folders:  # More than one only after a crash in the middle of a replace.
                 if name not in self.services and (journal := recover(folder, Replay(Quota(self.budget, name)))):
                     journal.buffer.name = name  # So that a folder can be renamed.
+                    journal.buffer.describe()  # A state that makes no sense fails here, and not in every listing.
                     self._serve(journal, settled=False)
                     logger.info("recovered buffer '%s' with %d rows", name, journal.buffer.size)
                 else:

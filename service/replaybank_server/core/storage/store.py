@@ -165,10 +165,12 @@ class Store:
         kept = slice(len(chunk) - len(slots), None)
         self.streams.restore_links(slots, saved.view(LINK)[kept], self._ends_of(chunk)[kept])
 
-    def neighbours(self, number: int) -> tuple[int, int]:
-        """The rows before and after this one in its stream. Where there is none, or it has left the store, itself."""
-        link = self.streams.links[number % self.slots]
-        return (number - int(link["previous"]), number + int(link["next"])) if number >= self.head else (number, number)
+    def neighbours(self, number: int, first: int) -> tuple[int | None, int | None]:
+        """The rows before and after this one in its stream, among those from number `first` on."""
+        if number < first:
+            return None, None
+        back, ahead = self.streams.links[["previous", "next"]][number % self.slots].item()
+        return number - back if 0 < back <= number - first else None, number + ahead if ahead else None
 
     def rows_in(self, size: int) -> int:
         """About how many rows take `size` bytes, and at least one."""

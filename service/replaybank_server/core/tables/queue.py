@@ -52,6 +52,10 @@ class QueueTable(Table):
         return count_rows(self.returned) + self.store.end - self.cursor
 
     @property
+    def first_linked(self) -> int:
+        return self.cursor
+
+    @property
     def extra_bytes(self) -> int:
         parts = [*self.returned, *(part for lease in self.leases.values() for part in lease.aside)]
         return sum(part.chunk.nbytes for part in parts)

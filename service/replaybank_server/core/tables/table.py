@@ -56,6 +56,11 @@ class Table(ABC):
     def size(self) -> int: ...
 
     @property
+    def first_linked(self) -> int:
+        """The rows that it holds from this number on are in the store, with their links."""
+        return self.store.head
+
+    @property
     def max_priority(self) -> float:
         """What a new row gets by default."""
         return 1.0
