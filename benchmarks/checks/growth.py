@@ -20,7 +20,7 @@ _WINDOW_ROWS = 1_000_000
 
 
 def _with_versions(client: rb.Client, rows: int, **settings: object) -> rb.Buffer:
-    buffer = client.create("a", capacity=rows, kind="prioritized", if_exists="replace", **settings)
+    buffer = client.create("a", capacity=rows, kind="prioritized", if_exists="replace", roles={"obs": None}, **settings)
     step = data.state_rows(rows // _VERSIONS)
     for version in range(_VERSIONS):
         buffer.append(step | {"version": np.full(rows // _VERSIONS, version)}, stream="actor")
