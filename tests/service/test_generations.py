@@ -165,3 +165,12 @@ def test_a_renamed_queue_gets_back_what_can_no_longer_be_acknowledged(client):
         next(batches)
         client.rename("a", "b")
     assert stored(client.buffer("b")) == [1, 2, 3, 4]
+
+
+def test_a_rename_over_another_buffer_keeps_an_episode_interrupted(client):
+    client.create("a", capacity=9).append({"terminated": [False]}, stream="s")
+    client.create("a", capacity=9, if_exists="replace")
+    client.create("b", capacity=9)
+    client.rename("a", "b", replace=True)
+    client.buffer("b").append({"terminated": [True, True]}, stream="s")
+    assert client.buffer("b").info()["episodes"]["count"] == 1

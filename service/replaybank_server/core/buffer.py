@@ -60,12 +60,14 @@ class Buffer:
     def install(self, table: Table) -> None:
         self.table, self.schema = table, table.store.schema
         self.interrupt(self.interrupted)
+        self.interrupted = NO_NUMBERS
 
     def interrupt(self, names: Array) -> None:
         """These streams' episodes began in another buffer, so this one does not count them."""
         if self.table:
             self.table.store.streams.interrupt(names[~np.isin(names, self.table.store.streams.names)])
-        self.interrupted = NO_NUMBERS if self.table else names
+        else:
+            self.interrupted = np.union1d(self.interrupted, names)
 
     def retune(self, settings: Settings) -> None:
         self.settings = settings
