@@ -127,12 +127,12 @@ class RingTable(Table):
     def append(self, chunk: Chunk, grouping: Grouping | None) -> None:
         """Of a chunk larger than the ring, the last rows stay."""
         store = self.store
-        first = store.end
+        first, head = store.end, min(store.head, store.end)  # Recovery may have moved the head past the end.
         slots = store.place(chunk)
         self.weights.add(slots, chunk.priorities, store.link(chunk, first, grouping))
         self.limiter.appended += store.end - first
         if self.limiter.warm_up is None:
-            self._end_warm_up_if_due(store.end - first)
+            self._end_warm_up_if_due(store.end - first, store.head - head)
 
     def evict_to(self, head: int) -> None:
         store = self.store
@@ -271,13 +271,12 @@ class RingTable(Table):
         limiter.slack = settings.slack_in_force
         return limiter
 
-    def _end_warm_up_if_due(self, appended: int) -> None:
+    def _end_warm_up_if_due(self, appended: int, evicted: int) -> None:
         """Of the append that reaches `min_size`, or fills the buffer, the ratio counts the steps beyond that."""
         settings = self.settings
         surplus = self.weights.candidates().rows - (settings.min_size or 1)
         if surplus >= 0 or self.is_full:
             stride = settings.sequences.stride if settings.sequences else 1
-            evicted = self.store.head - self._full_from
             self.limiter.warm_up = self.limiter.appended - min(max(surplus, 0) * stride + evicted, appended)
 
     def _lack(self, selector: Selector, batch_size: int) -> str | None:
