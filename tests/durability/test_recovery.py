@@ -201,19 +201,21 @@ def test_salvage_keeps_the_rows_on_both_sides_of_a_damaged_snapshot_record(tmp_p
     assert len(rows) > 950 and (rows[0], rows[-1]) == (0, 999) and np.all(np.diff(rows) > 0)
 
 
-def test_salvage_invents_no_rows_for_a_queue(tmp_path):
+@pytest.mark.parametrize(("lost", "kept"), [(5, [1, 2, 3, 7, 8, 9]), (8, [1, 2, 3, 4, 5, 6])])
+def test_salvage_invents_no_rows_for_a_queue(tmp_path, lost, kept):
     async def write(service):
         for first in (1, 4, 7):
-            await append(service, chunk_of(numbered(first, first + 3)))
+            await append(service, chunk_of(numbered(first, first + 3) | {"text": ["a", "b", "c"]}))
         await sample(service, 7, (1, 1))
 
     with OpenCatalog(tmp_path) as catalog:
         asyncio.run(write(asyncio.run(create(catalog, {"capacity": 9, "kind": "queue"}))))
     (path,) = tmp_path.glob("buffers/*/*")
-    flip_and_salvage(tmp_path, path, path.read_bytes().index(bytes(8) + np.int64(5).tobytes()))
+    flip_and_salvage(tmp_path, path, path.read_bytes().index(bytes(8) + np.int64(lost).tobytes()))
     with OpenCatalog(tmp_path) as catalog:
         batch = asyncio.run(sample(catalog.services["a"], 6))
-    assert batch["n"].tolist() == [1, 2, 3, 7, 8, 9]
+        assert catalog.services["a"].buffer.size == 0
+    assert (batch["n"].tolist(), batch["text"]) == (kept, ["a", "b", "c"] * 2)
 
 
 def test_a_later_format_is_left_alone(tmp_path, monkeypatch):

@@ -138,9 +138,9 @@ class Replay:
             case Kind.WINDOWS:
                 self._expect(RingTable).finish_windows(message["ids"])
             case Kind.TAKE:
-                self._expect(QueueTable).take(Taking(*message["taking"]), message["learner"], message["sequence"])
+                self._expect(QueueTable).take(self._taking(message), message["learner"], message["sequence"])
             case Kind.KEEP_ONLY:
-                self._expect(QueueTable).keep_only(Taking(*message["taking"]))
+                self._expect(QueueTable).keep_only(self._taking(message))
             case Kind.ACKNOWLEDGE:
                 self._expect(QueueTable).acknowledge(message["learner"], message["sequence"], message["how"])
             case Kind.ROWS:
@@ -152,6 +152,14 @@ class Replay:
                 self.table.restore_priorities(self.table.store.base + message["first"], message["priorities"])
             case _:
                 raise InvalidRequest(f"a record of kind {kind} does not belong here")
+
+    def _taking(self, message: State) -> Taking:
+        """Only of rows that are in line. After a lost record others may be named, whose blocks are gone."""
+        numbers, stop = message["taking"]
+        if stop > self.table.store.end:
+            self.reach(stop)
+        numbers = np.unique(numbers.astype(np.int64))
+        return Taking(numbers[self.table.holds(numbers) & (numbers < stop)], stop)
 
     def _expect(self, table_type: type[SomeTable]) -> SomeTable:
         if not isinstance(table := self.table, table_type):

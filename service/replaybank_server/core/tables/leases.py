@@ -10,6 +10,8 @@ from replaybank.protocol.arrays import NO_NUMBERS, Array
 from replaybank.protocol.limits import LEASE_SECONDS
 from replaybank.protocol.rows.chunk import Chunk
 
+from ..storage.inspection import check_structure
+
 _REVOCABLE_SECONDS = 30.0
 
 
@@ -78,4 +80,7 @@ def aside_state(parts: list[Aside]) -> list[Any]:
 
 
 def restored_aside(state: list[Any]) -> list[Aside]:
-    return [Aside(numbers, Chunk.from_message(packed)) for numbers, packed in state]
+    parts = [Aside(numbers, Chunk.from_message(packed)) for numbers, packed in state]
+    for part in parts:
+        check_structure(part.chunk)
+    return parts

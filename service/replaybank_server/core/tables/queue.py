@@ -185,11 +185,12 @@ class QueueTable(Table):
     def restore(self, state: State) -> None:
         self.leases, self._in_store = {}, {}
         super().restore(state)
-        self.cursor, self.returned = max(state["cursor"], self.store.head), restored_aside(state["returned"])
+        self.cursor = min(max(state["cursor"], self.store.head), self.store.end)
+        self.returned = restored_aside(state["returned"])
         for learner, saved in state["leases"]:
             lease = Lease.restored(saved)
             # Only an older segment's start can name rows that are in no file, and the newest one's overrules it.
-            lease.in_store = lease.in_store[lease.in_store >= self.store.head]
+            lease.in_store = lease.in_store[(lease.in_store >= self.store.head) & (lease.in_store < self.cursor)]
             self._replace_lease(learner, lease)
 
     def salvaged(self, survives: Callable[[Array], Array]) -> Iterator[Chunk]:
