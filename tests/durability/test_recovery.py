@@ -259,3 +259,12 @@ def test_a_warm_up_that_was_never_saved_is_worked_out_again(tmp_path, sizes):
         asyncio.run(fill(catalog))
     with OpenCatalog(tmp_path) as catalog:
         assert catalog.services["a"].describe()["balance"] == 2 * (860 - 100)
+
+
+def test_a_cut_without_a_stream_s_name_is_stored_and_recovered(tmp_path):
+    chunk = chunk_of(numbered(3))
+    chunk.streams[:] = [4, 1, 4]
+    with OpenCatalog(tmp_path) as catalog:
+        asyncio.run(append(asyncio.run(create(catalog, {"capacity": 9})), chunk))
+    with OpenCatalog(tmp_path) as catalog:
+        assert contents(catalog.services["a"].buffer)["rows"]["n"].tolist() == [0, 1, 2]

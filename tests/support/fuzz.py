@@ -136,7 +136,7 @@ async def call(app, method, path, media_type, body):
     scope = {"type": "http", "method": method, "path": path, "query_string": b"", "headers": list(headers.items())}
     await app(scope, receive, send)
     status = sent[0]["status"]
-    assert status < 500 or b"hung up" in sent[1]["body"]
+    assert status < 500 or b"hung up" in sent[1]["body"], sent[1]["body"]
     return status
 
 
@@ -227,7 +227,7 @@ if __name__ == "__main__":
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
     faulthandler.enable()
-    logging.disable()
+    logging.disable(logging.WARNING if arguments.target == "wire" else logging.CRITICAL)
     journal.SEGMENT_BYTES = 20_000 if arguments.target == "log" else journal.SEGMENT_BYTES
     resource.setrlimit(resource.RLIMIT_AS, (6 * 10**9,) * 2)
     with tempfile.TemporaryDirectory() as directory:
