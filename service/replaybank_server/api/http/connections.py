@@ -43,7 +43,7 @@ class BoundedProtocol(HttpToolsProtocol):
         self._joiner: Any = _Joiner(transport)
         self.app_state = {"joiner": self._joiner}  # uvicorn gives each request a copy.
 
-    def data_received(self, data: bytes) -> None:
+    def data_received(self, data: Any) -> None:
         self._received += len(data)
         super().data_received(data)
         if self._received > _MAX_HEADER_BYTES and not self._in_body:
