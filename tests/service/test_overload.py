@@ -39,7 +39,7 @@ def test_stalled_callers_are_dropped_but_waiting_ones_are_not(impatient):
         for connection, start in zip(stalled, starts, strict=True):
             connection.sendall(start.encode())
         assert stalled[-1].recv(12) == b"HTTP/1.1 200"
-        with pytest.raises(rb.Unavailable, match="large replies"):
+        with pytest.raises(rb.Timeout, match="large replies"):
             client.buffer("big").sample(1, timeout=0)
         assert len(client.buffer("big").sample(1)) == 1  # Once the reader that stalled has been dropped.
         for connection in stalled[:-1]:
