@@ -122,7 +122,7 @@ def _close_in_the_background(transport: Transport, calls: BufferCalls, call: Cal
 
     def close() -> None:
         _tell(transport, call, LEASE_SECONDS)
-        del closes[learner]
+        closes.pop(learner, None)  # After an interruption, a second thread may be closing the same learner.
 
     with suppress(RuntimeError):  # The program is ending.
         threading.Thread(target=close, name="replaybank-reader", daemon=True).start()

@@ -170,7 +170,9 @@ class Store:
         if number < first:
             return None, None
         back, ahead = self.streams.links[["previous", "next"]][number % self.slots].item()
-        return number - back if 0 < back <= number - first else None, number + ahead if ahead else None
+        before = number - back if 0 < back <= number - first else None
+        after = number + ahead if ahead else None
+        return before, after
 
     def rows_in(self, size: int) -> int:
         """About how many rows take `size` bytes, and at least one."""

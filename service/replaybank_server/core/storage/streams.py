@@ -64,7 +64,8 @@ class Streams:
     def link(self, grouping: Grouping, keys: Array, ends: Array, rewards: Array, first: int, head: int) -> Windows:
         """Adds the rows numbered from `first`."""
         if 0 in grouping.names:  # Recovery joins appends with and without a stream.
-            self.unlinked_end = first + int(np.flatnonzero(grouping.stream_of == grouping.names.index(0))[-1]) + 1
+            unlinked = np.flatnonzero(grouping.stream_of == grouping.names.index(0))
+            self.unlinked_end = first + int(unlinked[-1]) + 1
         indices, length = self._admit(grouping.names), self._rule[0]
         stream_of, self.has_links = indices[grouping.stream_of], True
         append = np.array([(first, head, self.episode_count, *self._rule)], APPEND)
