@@ -363,3 +363,19 @@ def test_a_writer_that_is_dropped_in_a_pool_s_task_sends_its_steps(circular, met
     with multiprocessing.get_context(method).Pool(2) as pool:
         pool.starmap(add_without_closing, [(buffer, n, vector) for n in range(6)])
     assert sorted(stored(buffer)) == list(range(6))
+
+
+@pytest.mark.parametrize("callback", ["on_message_begin", "on_headers_complete", "on_message_complete"])
+@pytest.mark.parametrize("interruption", [KeyboardInterrupt, SystemExit, ZeroDivisionError])
+def test_a_signal_while_a_reply_is_parsed_is_not_taken_for_a_bad_reply(queue, callback, interruption):
+    def profile(frame, event, argument):
+        if event == "call" and frame.f_code.co_name == callback:
+            raise interruption  # Which also ends the profiling.
+
+    try:
+        with pytest.raises(interruption):
+            sys.setprofile(profile)
+            len(queue)
+    finally:
+        sys.setprofile(None)
+    assert len(queue) == 6

@@ -142,6 +142,7 @@ class _Incoming:
         try:
             self._parser.feed_data(data if self._undecided is None else self._without_interim_replies(data))
         except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
+            _raise_interruption(error)
             if self.response is None:
                 raise ConnectionError(f"the answer is not HTTP ({error})") from None
             self.keep_alive = False  # The reply is whole, but something follows it.
@@ -173,7 +174,7 @@ class _Incoming:
         assert self._parser is not None
         self._status, self.keep_alive = self._parser.get_status_code(), self._parser.should_keep_alive()
         headers = {name.lower(): value for name, value in self._headers.items()}
-        self._size = int(headers.get(b"content-length", 0))
+        self._size = int(headers.get(b"content-length", 0))  # The parser has checked it.
         self._media_type = headers.get(b"content-type", b"").decode("latin-1")
         if self._status < 200:
             raise ConnectionError("a malformed interim reply")
@@ -181,3 +182,10 @@ class _Incoming:
     def on_message_complete(self) -> None:
         self.response = Response(self._status, self._media_type, b"".join(self._pieces))
         self._pieces.clear()
+
+
+def _raise_interruption(error: Exception) -> None:
+    """httptools wraps whatever is raised inside its callbacks, a Ctrl-C or a signal handler's exit too."""
+    cause = error.__context__
+    if isinstance(error, httptools.HttpParserCallbackError) and cause and not isinstance(cause, ConnectionError):
+        raise cause from None
