@@ -92,6 +92,18 @@ _TABLE = (
         needs_frames=True,
     ),
     Workload(
+        "camera_add",
+        "steps/s",
+        "`writer.add` of 6,000 steps with two 128x128x3 cameras of noise in `obs` and `next_obs`, until flushed",
+        (Target(1.5, REVERB),),
+    ),
+    Workload(
+        "camera_learn",
+        "batches/s",
+        "`batches(256)` of those steps (50 MB) on the server's machine, weights read, priorities sent back",
+        (Target(4, REVERB), Target(1.2, CPPRB)),
+    ),
+    Workload(
         "state_bytes",
         "bytes/step",
         "growth of the server's resident memory over 60,000 state steps, at a capacity of 1M",

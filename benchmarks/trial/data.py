@@ -19,6 +19,10 @@ PIXEL_BATCH = 32
 SEQUENCE_BATCH = 16
 SEQUENCE_LENGTH = 64
 STACK = 4
+CAMERA_STEPS = 6_000
+CAMERA_BATCH = 256
+CAMERA_SHAPE = (128, 128, 3)
+CAMERAS = ("front", "wrist")
 STORED_STATE_STEPS = 60_000
 # Few enough to stay in the processor's cache, like a step that an actor has just made.
 REPEATED_STATE_STEPS = 1_000
@@ -62,6 +66,20 @@ def pixel_steps() -> list[Step]:
     frames = _recorded_frames()
     windows = (frames[start : start + STACK + 1] for start in range(len(frames) - STACK))
     return [{"obs": window[:-1], "next_obs": window[1:], **_ATARI_SCALARS} for window in windows]
+
+
+def camera_steps() -> list[Step]:
+    """A robot's steps, with two cameras whose noise does not compress. Their names end the fields' names."""
+    views = {name: _random.integers(0, 256, (CAMERA_STEPS + 1, *CAMERA_SHAPE), np.uint8) for name in CAMERAS}
+    actions = _random.standard_normal((CAMERA_STEPS, 7), dtype=np.float32)
+    return [
+        {
+            **{f"obs.{name}": frames[step] for name, frames in views.items()},
+            **{f"next_obs.{name}": frames[step + 1] for name, frames in views.items()},
+            **{"action": action, "reward": np.float32(1), "terminated": np.False_},
+        }
+        for step, action in enumerate(actions)
+    ]
 
 
 def _recorded_frames() -> np.ndarray:

@@ -32,6 +32,15 @@ def pixel_learn() -> float:
     return _learn_rate(_full_of(data.pixel_steps()), data.PIXEL_BATCH)
 
 
+def camera_add() -> float:
+    steps = data.camera_steps()
+    return meters.single_pass_rate(partial(_write, _full_of(steps)), steps)
+
+
+def camera_learn() -> float:
+    return _learn_rate(_full_of(data.camera_steps()), data.CAMERA_BATCH)
+
+
 def _empty(capacity: int, example: Step) -> PrioritizedReplayBuffer:
     layout = {field: {"dtype": value.dtype, "shape": value.shape or (1,)} for field, value in example.items()}
     return PrioritizedReplayBuffer(capacity, layout, alpha=data.ALPHA)
@@ -62,4 +71,4 @@ def _learn_rate(buffer: PrioritizedReplayBuffer, batch_size: int) -> float:
     return meters.call_rate(learn)
 
 
-WORKLOADS = {workload.__name__: workload for workload in (state_add, state_append, state_learn, pixel_add, pixel_learn)}
+WORKLOADS = {workload.__name__: workload for workload in (state_add, state_append, state_learn, pixel_add, pixel_learn, camera_add, camera_learn)}

@@ -59,6 +59,14 @@ def sequence_learn(client: rb.LocalClient) -> float:
     return _learn_rate(buffer, data.SEQUENCE_BATCH)
 
 
+def camera_add(client: rb.LocalClient) -> float:
+    return meters.single_pass_rate(partial(_write, _prioritized(client)), _camera_steps())
+
+
+def camera_learn(client: rb.LocalClient) -> float:
+    return _learn_rate(_full_of_cameras(client), data.CAMERA_BATCH)
+
+
 def state_bytes(client: rb.LocalClient) -> float:
     return _bytes_per_step(client, data.state_steps(data.STORED_STATE_STEPS))
 
@@ -112,6 +120,16 @@ def _full_of_states(client: rb.LocalClient, stream: str | None = None) -> rb.Buf
     return buffer
 
 
+def _camera_steps() -> list[Step]:
+    return [shapes.nested(step) for step in data.camera_steps()]
+
+
+def _full_of_cameras(client: rb.LocalClient) -> rb.Buffer:
+    buffer = _prioritized(client)
+    _write(buffer, _camera_steps())
+    return buffer
+
+
 def _write(buffer: rb.Buffer, steps: Iterable[Step], **writer_options: Any) -> None:
     with buffer.writer(**writer_options) as writer:
         for step in steps:
@@ -159,6 +177,8 @@ WORKLOADS = {
         pixel_add,
         pixel_learn,
         sequence_learn,
+        camera_add,
+        camera_learn,
         state_bytes,
         pixel_bytes,
     )

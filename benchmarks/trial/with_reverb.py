@@ -19,6 +19,13 @@ _STATES = Table(_state_layout(-2, -1))
 # One run of frames holds both stacks.
 _PIXELS = Table({"frames": ("frame", slice(-data.STACK - 1, None)), **{field: (field, -2) for field in _SCALARS}})
 _SEQUENCES = Table({field: (field, slice(-data.SEQUENCE_LENGTH, None)) for field in ("frame", *_SCALARS)})
+_CAMERAS = Table(
+    {
+        **{f"obs.{name}": (f"obs.{name}", -2) for name in data.CAMERAS},
+        **{f"next_obs.{name}": (f"obs.{name}", -1) for name in data.CAMERAS},
+        **{field: (field, -2) for field in _SCALARS},
+    }
+)
 # Reverb's costs are mostly per item, so a queue is fastest when an item is a whole batch.
 _QUEUE = Table(
     _state_layout(slice(-data.STATE_BATCH - 1, -1), slice(-data.STATE_BATCH, None)),
@@ -73,6 +80,19 @@ def sequence_learn() -> float:
         return _best_learn_rate(data.SEQUENCE_BATCH)
 
 
+def camera_add() -> float:
+    steps = _camera_steps()
+    with _CAMERAS.served(steps[0]):
+        return meters.single_pass_rate(_CAMERAS.write, steps)
+
+
+def camera_learn() -> float:
+    steps = _camera_steps()
+    with _CAMERAS.served(steps[0]):
+        _CAMERAS.write_in_chunks(steps, 1)
+        return _best_learn_rate(data.CAMERA_BATCH)
+
+
 def state_bytes() -> float:
     steps = _state_steps(data.STORED_STATE_STEPS)
     with _STATES.served(steps[0]) as pid:
@@ -109,6 +129,11 @@ def _state_steps(count: int) -> list[Step]:
     return [{field: step[field] for field in ("obs", *_SCALARS)} for step in data.state_steps(count)]
 
 
+def _camera_steps() -> list[Step]:
+    """Each view once."""
+    return [{name: value for name, value in step.items() if not name.startswith("next_")} for step in data.camera_steps()]
+
+
 def _best_learn_rate(batch_size: int, *, prioritized: bool = True) -> float:
     return max(_learn_rate(batch_size, workers, prioritized) for workers in _READER_WORKERS)
 
@@ -135,6 +160,8 @@ WORKLOADS = {
         pixel_add,
         pixel_learn,
         sequence_learn,
+        camera_add,
+        camera_learn,
         state_bytes,
         pixel_bytes,
     )
