@@ -32,8 +32,9 @@ def compiled_kernels():
 
 
 @pytest.fixture(scope="session")
-def shared_server():
-    with rb.local(max_memory="4GB") as client:
+def shared_server(tmp_path_factory):
+    """With a data directory, so that it keeps a log."""
+    with rb.local(max_memory="4GB", data_dir=tmp_path_factory.mktemp("shared")) as client:
         yield client
 
 

@@ -15,7 +15,7 @@ from benchmarks.trial.meters import resident_bytes
 from replaybank.protocol.rows.packer import Packer
 from replaybank.protocol.schema.roles import first_schema
 from replaybank_server.core.settings import Settings
-from replaybank_server.persistence.directory import DataDirectory
+from replaybank_server.persistence.files.directory import DataDirectory
 from replaybank_server.service.catalog import Catalog
 
 _ROWS = 1_000_000

@@ -71,4 +71,7 @@ def _learn_rate(buffer: PrioritizedReplayBuffer, batch_size: int) -> float:
     return meters.call_rate(learn)
 
 
-WORKLOADS = {workload.__name__: workload for workload in (state_add, state_append, state_learn, pixel_add, pixel_learn, camera_add, camera_learn)}
+WORKLOADS = {
+    workload.__name__: workload
+    for workload in (state_add, state_append, state_learn, pixel_add, pixel_learn, camera_add, camera_learn)
+}

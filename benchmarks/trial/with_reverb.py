@@ -131,7 +131,9 @@ def _state_steps(count: int) -> list[Step]:
 
 def _camera_steps() -> list[Step]:
     """Each view once."""
-    return [{name: value for name, value in step.items() if not name.startswith("next_")} for step in data.camera_steps()]
+    return [
+        {name: value for name, value in step.items() if not name.startswith("next_")} for step in data.camera_steps()
+    ]
 
 
 def _best_learn_rate(batch_size: int, *, prioritized: bool = True) -> float:

@@ -7,6 +7,7 @@ from .client import Client, connect, connect_async
 from .local import LocalClient, local
 from .protocol.errors import (
     Conflict,
+    Damaged,
     InvalidRequest,
     NotFound,
     OutOfSpace,
@@ -29,6 +30,7 @@ __all__ = [
     "Buffer",
     "Client",
     "Conflict",
+    "Damaged",
     "Field",
     "InvalidRequest",
     "LocalClient",

@@ -14,6 +14,7 @@ from .calls.catalog import CatalogCalls, Settings
 from .calls.parameters import ParameterCalls
 from .calls.rows import BufferCalls, Updated
 from .calls.sampling import sample_call
+from .calls.snapshots import Label, SnapshotCalls
 from .net.address import Address, tls_context
 from .net.connection import Response
 from .net.retry import Attempts
@@ -124,6 +125,15 @@ class AsyncBuffer:
     async def info(self, fields: Iterable[str] = ()) -> dict[str, Any]:
         return await self._run(self._calls.info(fields))
 
+    async def snapshot(self, label: Label, *, replace: bool = False) -> dict[str, Any]:
+        return await self._run(SnapshotCalls().take(self.name, label, replace))
+
+    async def snapshots(self) -> dict[str, dict[str, Any]]:
+        return await self._run(SnapshotCalls().describe(self.name))
+
+    async def drop_snapshot(self, label: Label) -> None:
+        await self._run(SnapshotCalls().drop(self.name, label))
+
     async def clear(self) -> None:
         await self._run(self._calls.clear())
 
@@ -148,6 +158,10 @@ class AsyncClient:
 
     async def buffers(self) -> dict[str, dict[str, Any]]:
         return await self._driver.run(self._catalog.list_buffers())
+
+    async def restore(self, name: str, label: Label, *, into: str | None = None) -> AsyncBuffer:
+        summary = await self._driver.run(SnapshotCalls().restore(name, label, into))
+        return AsyncBuffer(self._driver, self._catalog.open(summary))
 
     async def delete(self, name: str) -> None:
         await self._driver.run(self._catalog.delete(name))

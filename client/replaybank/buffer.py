@@ -9,6 +9,7 @@ from .batch import Batch
 from .calls.call import Steps
 from .calls.rows import BufferCalls, Updated
 from .calls.sampling import checked_prefetch, sample_call
+from .calls.snapshots import Label
 from .net.driver import Driver
 from .protocol.arrays import Array
 from .protocol.errors import InvalidRequest
@@ -122,6 +123,21 @@ class Buffer:
         from .datasets.exporting import export
 
         return export(self._driver, self._calls, path, overwrite)
+
+    def snapshot(self, label: Label, *, replace: bool = False) -> dict[str, Any]:
+        """Keeps the exact state on the server's disk, for `Client.restore`. Returns its `time`, `size` and `bytes`.
+
+        The steps and priorities that this process has not sent yet are sent first.
+        """
+        self._driver.settle(self.name)
+        return self._driver.run(self._driver.snapshots.take(self.name, label, replace))
+
+    def snapshots(self) -> dict[str, dict[str, Any]]:
+        """By label, oldest first."""
+        return self._driver.run(self._driver.snapshots.describe(self.name))
+
+    def drop_snapshot(self, label: Label) -> None:
+        self._driver.run(self._driver.snapshots.drop(self.name, label))
 
     def clear(self) -> None:
         """Drops every row. Settings and schema stay."""

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Self, Unpack
 from .buffer import Buffer
 from .calls.call import checked_timeout
 from .calls.catalog import Settings
+from .calls.snapshots import Label
 from .net.address import addresses
 from .net.driver import Driver
 from .net.transport import Transport
@@ -62,7 +63,19 @@ class Client:
         """Each buffer's info, without the episode statistics, by name."""
         return self._driver.run(self._driver.catalog.list_buffers())
 
+    def snapshots(self, name: str) -> dict[str, dict[str, Any]]:
+        """As `Buffer.snapshots`, also for a buffer that is damaged."""
+        return self._driver.run(self._driver.snapshots.describe(name))
+
+    def restore(self, name: str, label: Label, *, into: str | None = None) -> Buffer:
+        """Makes the buffer what it was at that snapshot. With `into`, a free name, that is a fork and `name` stays."""
+        if into in (None, name):
+            self._driver.settle(name)  # Or what was added before would arrive after.
+        summary = self._driver.run(self._driver.snapshots.restore(name, label, into))
+        return Buffer(self._driver, self._driver.catalog.open(summary))
+
     def delete(self, name: str) -> None:
+        """With its snapshots."""
         self._driver.run(self._driver.catalog.delete(name))
 
     def rename(self, name: str, to: str, *, replace: bool = False) -> None:

@@ -64,6 +64,8 @@ class LocalClient(Client):
 def local(**settings: Any) -> LocalClient:
     """Starts a server on a free loopback port. It stops when the client is closed or this process ends.
 
+    Without a `data_dir` it keeps no log, and its files go with it.
+
     `settings` are the flags of `replaybank serve`, such as `max_memory="8GB"`. The REPLAYBANK_* variables are ignored.
     """
     token = str(settings.pop("token", None) or "")

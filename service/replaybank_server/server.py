@@ -14,13 +14,14 @@ import uvicorn
 
 from replaybank.net.address import Address
 from replaybank.net.token_files import token_file
+from replaybank.protocol.errors import OutOfSpace
 from replaybank.protocol.limits import format_size
 
 from .api.app import App
 from .api.http.connections import AccountProtocol, BoundedProtocol
 from .config import Config
 from .core.kernels import warm_up
-from .persistence.directory import DataDirectory
+from .persistence.files.directory import DataDirectory
 from .service.catalog import Catalog
 
 logger = logging.getLogger("replaybank")
@@ -35,6 +36,7 @@ class _Server(uvicorn.Server):
         super().__init__(options)
         self._settings = config
         self._catalog = catalog
+        self.unsaved: list[Path] = []
         self._storage = storage  # None if it is temporary.
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
@@ -67,10 +69,10 @@ class _Server(uvicorn.Server):
         self._catalog.dismiss_waiters()  # uvicorn lets requests finish first, and theirs never would.
         await super().shutdown(sockets)
         if self._storage:
-            await self._catalog.save()
+            self.unsaved = await self._catalog.save()
 
 
-def serve(config: Config, listener: socket.socket, data: DataDirectory, *, temporary: bool) -> None:
+def serve(config: Config, listener: socket.socket, data: DataDirectory) -> None:
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     logger.setLevel(logging.WARNING if config.parent else logging.INFO)
     with suppress(ValueError, OSError):  # Every actor holds a connection.
@@ -103,4 +105,9 @@ def serve(config: Config, listener: socket.socket, data: DataDirectory, *, tempo
     # uvicorn raises the signal that stopped it once more, and a stop that was asked for is a clean one.
     for stop in (signal.SIGINT, signal.SIGTERM):
         signal.signal(stop, lambda *_: None)
-    _Server(options, config, catalog, None if temporary else data.path).run([listener])
+    server = _Server(options, config, catalog, None if data.disk.is_temporary else data.path)
+    server.run([listener])
+    if server.unsaved:
+        raise OutOfSpace(
+            f"the latest changes or priorities in {', '.join(map(str, server.unsaved))} could not be put on the disk"
+        )

@@ -266,7 +266,7 @@ def test_rows_in_a_shared_directory_are_private(tmp_path, existing):
 
 @needs_root
 def test_a_folder_that_another_account_left_open_is_refused(tmp_path, monkeypatch):
-    from replaybank_server.persistence.directory import DataDirectory
+    from replaybank_server.persistence.files.directory import DataDirectory
 
     (tmp_path / "buffers").mkdir()
     for folder in (tmp_path, tmp_path / "buffers"):

@@ -14,8 +14,8 @@ import replaybank as rb
 from catalogs import SETTINGS, OpenCatalog, act, append, chunk_of, contents, create, sample
 from checks import numbered
 from replaybank_server.core.settings import Settings
+from replaybank_server.persistence.files.records import Kind
 from replaybank_server.persistence.migration import upgrade
-from replaybank_server.persistence.records import Kind
 from replaybank_server.persistence.salvage import salvage
 from stored import episodes
 from stored.sample import check
@@ -26,7 +26,8 @@ SEEDS = int(os.environ.get("RECOVERY_SEEDS", 6))
 @pytest.fixture(autouse=True)
 def small_segments(monkeypatch):
     monkeypatch.setattr("replaybank_server.persistence.journal.SEGMENT_BYTES", 5000)
-    monkeypatch.setattr("replaybank_server.persistence.snapshot._SLICE_BYTES", 1000)
+    monkeypatch.setattr("replaybank_server.persistence.compaction._SLICE_BYTES", 1000)
+    monkeypatch.setattr("replaybank_server.persistence.files.blocks.FILE_BYTES", 2000)
     monkeypatch.setattr("os.fsync", lambda descriptor: None)
 
 
@@ -42,25 +43,25 @@ def no_threads_or_clock(monkeypatch):
 
     clock = SimpleNamespace(monotonic=itertools.count(step=0.1).__next__)
     monkeypatch.setattr("asyncio.to_thread", in_a_later_turn)
-    monkeypatch.setattr("replaybank_server.persistence.journal.time", clock)
-    monkeypatch.setattr("replaybank_server.persistence.snapshot.time", clock)
+    monkeypatch.setattr("replaybank_server.persistence.maintenance.time", clock)
+    monkeypatch.setattr("replaybank_server.persistence.compaction.time", clock)
 
 
 async def live(catalog, settings, rng, actions):
     service = await create(catalog, settings)
     for _ in range(actions):
         await act(service, rng)
-        if rng.random() < 0.03 and service.table and service.table.can_be_copied_live:
-            compaction = asyncio.create_task(service.journal.compact())
+        if rng.random() < 0.03 and service.table:
+            compaction = asyncio.create_task(service.maintenance.compact())
             while not compaction.done():  # The buffer changes under the snapshot.
                 await asyncio.sleep(0)
                 if rng.random() < 0.3:
                     await act(service, rng)
             compaction.result()
         elif rng.random() < 0.1:
-            await service.journal.keep_up()
-    await service.journal.keep_up(closing=True)
-    return contents(service.buffer)
+            await service.maintenance.keep_up()
+    await service.maintenance.keep_up(closing=True)
+    return contents(service)
 
 
 @pytest.mark.parametrize("settings", SETTINGS)
@@ -71,9 +72,10 @@ def test_recovery_gives_the_same_buffer(tmp_path, settings, seed):
         with OpenCatalog(tmp_path) as catalog:
             assert not catalog.unreadable
             if expected:
-                np.testing.assert_equal(contents(catalog.services["a"].buffer), expected)
+                np.testing.assert_equal(contents(catalog.services["a"]), expected)
             expected = asyncio.run(live(catalog, settings, rng, rng.integers(1, 80)))
-    assert len(list(tmp_path.glob("buffers/*/*"))) < 12
+    assert len(list(tmp_path.glob("buffers/*/*.log"))) < 12
+    assert sum(path.stat().st_size for path in tmp_path.glob("buffers/*/*.blocks")) < 50_000
 
 
 def test_a_priority_given_with_a_step_outlives_an_older_checkpoint(tmp_path):
@@ -85,17 +87,17 @@ def test_a_priority_given_with_a_step_outlives_an_older_checkpoint(tmp_path):
     async def write(service):
         unfinished = await add(service, np.nan)
         service.update_priorities(np.array([unfinished]), np.array([6.8]), None)
-        await service.journal.keep_up(closing=True)
+        await service.maintenance.keep_up(closing=True)
         await add(service, 0.5)
-        await service.journal.keep_up(closing=True)
+        await service.maintenance.keep_up(closing=True)
 
     with OpenCatalog(tmp_path) as catalog:
         asyncio.run(
             write(asyncio.run(create(catalog, {"capacity": 9, "kind": "prioritized", "sequences": {"length": 2}})))
         )
-        assert contents(catalog.services["a"].buffer)["priorities"][0] == 0.5
+        assert contents(catalog.services["a"])["priorities"][0] == 0.5
     with OpenCatalog(tmp_path) as catalog:
-        assert contents(catalog.services["a"].buffer)["priorities"][0] == 0.5
+        assert contents(catalog.services["a"])["priorities"][0] == 0.5
 
 
 def history(path, settings, actions):
@@ -105,7 +107,7 @@ def history(path, settings, actions):
         states = [None]
         for _ in range(actions):
             await act(service, rng)
-            states.append(service.table and contents(service.buffer)["ids"].tolist())
+            states.append(service.table and contents(service)["ids"].tolist())
         return states
 
     with OpenCatalog(path) as catalog:
@@ -126,8 +128,8 @@ def test_a_power_cut_leaves_an_earlier_state(tmp_path, zeros):
         path.write_bytes(data[:kept] + bytes(len(data) - kept) * zeros)
         with OpenCatalog(copy) as catalog:
             assert not catalog.unreadable
-            buffer = catalog.services["a"].buffer if catalog.services else None
-            assert buffer is None or buffer.table is None or contents(buffer)["ids"].tolist() in [[], *states]
+            service = catalog.services.get("a")
+            assert service is None or service.table is None or contents(service)["ids"].tolist() in [[], *states]
 
 
 @pytest.mark.parametrize("settings", SETTINGS)
@@ -136,6 +138,11 @@ def test_any_damage_is_noticed_and_can_be_salvaged(tmp_path, settings):
     with OpenCatalog(tmp_path / "whole") as catalog:
         expected = asyncio.run(live(catalog, settings, rng, 150))
     names = sorted(path.relative_to(tmp_path / "whole") for path in tmp_path.glob("whole/buffers/*/*"))
+    names = [
+        name
+        for name in names
+        if name.suffix in (".log", ".snapshot", ".checkpoint") and (tmp_path / "whole" / name).stat().st_size
+    ]
     salvaged = 0
     for trial in range(25):
         copy = shutil.copytree(tmp_path / "whole", tmp_path / str(trial))
@@ -147,7 +154,7 @@ def test_any_damage_is_noticed_and_can_be_salvaged(tmp_path, settings):
             assert str(path) in catalog.unreadable["a"] and path.read_bytes() == data
             salvage(opened.data, "a", 10**8)
         with OpenCatalog(copy) as catalog:
-            salvaged += len(contents(catalog.services["a"].buffer)["ids"])
+            salvaged += len(contents(catalog.services["a"])["ids"])
     assert salvaged >= 25 / 2 * len(expected["ids"])
 
 
@@ -190,14 +197,14 @@ def flip_and_salvage(directory, path, offset):
 def test_salvage_keeps_the_rows_on_both_sides_of_a_damaged_snapshot_record(tmp_path):
     async def write(service):
         await append(service, chunk_of(numbered(1000)))
-        await service.journal.compact()
+        await service.maintenance.compact()
 
     with OpenCatalog(tmp_path) as catalog:
         asyncio.run(write(asyncio.run(create(catalog, {"capacity": 1000}))))
     (path,) = tmp_path.glob("buffers/*/*.snapshot")
     flip_and_salvage(tmp_path, path, path.stat().st_size * 3 // 4)
     with OpenCatalog(tmp_path) as catalog:
-        rows = contents(catalog.services["a"].buffer)["rows"]["n"]
+        rows = contents(catalog.services["a"])["rows"]["n"]
     assert len(rows) > 950 and (rows[0], rows[-1]) == (0, 999) and np.all(np.diff(rows) > 0)
 
 
@@ -207,10 +214,11 @@ def test_salvage_invents_no_rows_for_a_queue(tmp_path, lost, kept):
         for first in (1, 4, 7):
             await append(service, chunk_of(numbered(first, first + 3) | {"text": ["a", "b", "c"]}))
         await sample(service, 7, (1, 1))
+        await service.maintenance.keep_up()
 
     with OpenCatalog(tmp_path) as catalog:
         asyncio.run(write(asyncio.run(create(catalog, {"capacity": 9, "kind": "queue"}))))
-    (path,) = tmp_path.glob("buffers/*/*")
+    (path,) = tmp_path.glob("buffers/*/*.log")
     flip_and_salvage(tmp_path, path, path.read_bytes().index(bytes(8) + np.int64(lost).tobytes()))
     with OpenCatalog(tmp_path) as catalog:
         batch = asyncio.run(sample(catalog.services["a"], 6))
@@ -220,7 +228,7 @@ def test_salvage_invents_no_rows_for_a_queue(tmp_path, lost, kept):
 
 def test_a_later_format_is_left_alone(tmp_path, monkeypatch):
     with monkeypatch.context() as later, OpenCatalog(tmp_path) as catalog:
-        later.setattr("replaybank_server.persistence.log.FORMAT", 3)
+        later.setattr("replaybank_server.persistence.files.log.FORMAT", 3)
         asyncio.run(create(catalog, {"capacity": 9}))
     with (opened := OpenCatalog(tmp_path)) as catalog:
         assert "later release" in catalog.unreadable["a"] and "salvage" not in catalog.unreadable["a"]
@@ -230,15 +238,15 @@ def test_a_later_format_is_left_alone(tmp_path, monkeypatch):
 
 def test_shared_blocks_do_not_make_compaction_endless(tmp_path):
     async def write(service):
-        await append(service, chunk_of({"text": [bytes([n % 9]) * 2000 for n in range(300)]}))
-        await service.journal.compact()
+        await append(service, chunk_of({f"text{k}": [bytes([k, n % 20]) for n in range(3000)] for k in range(8)}))
+        await service.maintenance.compact()
         number = service.journal.log.number
-        assert service.journal.disk_bytes > 5 * service.table.store.stored_bytes
-        await service.journal.keep_up()
+        assert service.maintenance.log_bytes > 3 * service.table.store.copied_bytes
+        await service.maintenance.keep_up()
         assert service.journal.log.number == number
 
     with OpenCatalog(tmp_path) as catalog:
-        asyncio.run(write(asyncio.run(create(catalog, {"capacity": 300}))))
+        asyncio.run(write(asyncio.run(create(catalog, {"capacity": 3000}))))
 
 
 def test_roles_with_the_empty_next_that_an_old_pydantic_made_still_open():
@@ -267,4 +275,4 @@ def test_a_cut_without_a_stream_s_name_is_stored_and_recovered(tmp_path):
     with OpenCatalog(tmp_path) as catalog:
         asyncio.run(append(asyncio.run(create(catalog, {"capacity": 9})), chunk))
     with OpenCatalog(tmp_path) as catalog:
-        assert contents(catalog.services["a"].buffer)["rows"]["n"].tolist() == [0, 1, 2]
+        assert contents(catalog.services["a"])["rows"]["n"].tolist() == [0, 1, 2]

@@ -97,9 +97,9 @@ def test_a_clear_writes_the_same_however_many_writers_there_were(tmp_path):
             (chunk := chunk_of(numbered(1))).streams[:] = writer << 2
             await service.append(chunk, {"writer": writer, "sequence": 1}, None)
             if writer in (1, 2000):
-                before = service.journal.disk_bytes
+                before = service.maintenance.disk_bytes
                 service.clear(RequestId())
-                written.append(service.journal.disk_bytes - before)
+                written.append(service.maintenance.disk_bytes - before)
         assert written[0] == written[1] > 0
 
     with OpenCatalog(tmp_path) as catalog:

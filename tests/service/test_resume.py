@@ -133,19 +133,19 @@ def test_a_crash_or_a_full_disk_at_any_point_leaves_the_old_buffer_or_the_new(tm
             except rb.OutOfSpace:
                 assert catalog.services["a"].buffer.settings.capacity == 9
         await append(catalog.services["a"], chunk_of(numbered(8, 9)))
-        return contents(catalog.services["a"].buffer)["rows"]["n"].tolist()
+        return contents(catalog.services["a"])["rows"]["n"].tolist()
 
     for failing in range(1, 30):
         calls = []
         with OpenCatalog(tmp_path / str(failing)) as catalog:
             expected = asyncio.run(run(catalog, failing))
         with OpenCatalog(tmp_path / str(failing)) as catalog:
-            assert contents(catalog.services["a"].buffer)["rows"]["n"].tolist() == expected
+            assert contents(catalog.services["a"])["rows"]["n"].tolist() == expected
         outcomes.add(tuple(expected))
         if len(calls) < failing:
             break
         with OpenCatalog(tmp_path / f"crash{failing}") as catalog:
-            assert contents(catalog.services["a"].buffer)["rows"]["n"].tolist() in (list(range(8)), [4, 5, 6, 7])
+            assert contents(catalog.services["a"])["rows"]["n"].tolist() in (list(range(8)), [4, 5, 6, 7])
     assert outcomes == {tuple(range(9)), (5, 6, 7, 8)}
 
 

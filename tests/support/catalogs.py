@@ -1,6 +1,7 @@
 """A catalog in the test's own process, for checks that need thousands of recoveries."""
 
 import asyncio
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import numpy as np
@@ -16,7 +17,8 @@ from replaybank_server.core.receipts import RequestId
 from replaybank_server.core.settings import Settings
 from replaybank_server.core.stats.episodes import describe_episodes
 from replaybank_server.core.tables.table import SampleRequest
-from replaybank_server.persistence.directory import DataDirectory
+from replaybank_server.persistence.files.directory import DataDirectory
+from replaybank_server.service.block_replies import load_blocks
 from replaybank_server.service.catalog import Catalog
 from replaybank_server.service.deliveries import Turn
 from replaybank_server.service.waiters import Caller
@@ -124,14 +126,22 @@ async def _act(service, rng):
         await sample(service, 1, min_version=bound)
 
 
-def contents(buffer):
+def loaded(service, rows):
+    """Also from inside a coroutine."""
+    if rows["blocks"]:
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(asyncio.run, load_blocks(rows, service.journal.log, "a", CALLER)).result()
+    return batch_of(rows)
+
+
+def contents(service):
     """Everything that a caller could find out."""
-    table = buffer.table
+    buffer, table = service.buffer, service.table
     if table is None:
         return None
-    rows, info = buffer.at(slice(None), 2**30), buffer.describe()
+    rows, info = buffer.read(buffer.numbers_at(slice(None)), 2**30), buffer.describe()
     found = {
-        "rows": batch_of(rows).data,
+        "rows": loaded(service, rows).data,
         "ids": rows["per_row"]["ids"],
         "priorities": rows["per_row"]["priorities"],
         "neighbours": [buffer.nearest_row(row_id) for row_id in rows["per_row"]["ids"].tolist()],
@@ -142,7 +152,7 @@ def contents(buffer):
     if info["kind"] != "queue":
         return found | {"masses": table.weights.masses_of(table.store.slots_of(table.store.head, table.store.end))}
     leases = {
-        learner: (lease.sequence, lease.is_revocable, batch_of(table.read_lease(lease, 2**30)).data)
+        learner: (lease.sequence, lease.is_revocable, loaded(service, table.read_lease(lease, 2**30)).data)
         for learner, lease in table.leases.items()
     }
     return found | {"leases": leases}

@@ -32,7 +32,8 @@ from catalogs import SCHEMA, SETTINGS, OpenCatalog, act, create, random_rows
 from replaybank.protocol import wire
 from replaybank.protocol.rows.packer import Packer
 from replaybank_server.api.app import App
-from replaybank_server.persistence import journal, records
+from replaybank_server.persistence import journal
+from replaybank_server.persistence.files import records
 
 ODD = [None, True, -1, 0, 1, 7, 2**31, 2**63 - 1, -(2**63), 2**64 - 1, 0.5, 1e308, float("nan"), "", "a.b", "str", "\0"]
 ODD += [
@@ -181,7 +182,7 @@ def mutate_records(path, rng):
         found.insert(rng.randrange(len(found)), chosen)
     elif how < 0.5:
         chosen[0] = rng.randrange(len(records.Kind) + 1)
-    elif how < 0.8 or chosen[0] == records.Kind.APPEND:
+    elif how < 0.8 or chosen[0] in (records.Kind.APPEND, records.Kind.WRITTEN, records.Kind.SYNCED):
         chosen[1] = mutate_bytes(chosen[1], rng)
     else:
         chosen[1] = b"".join(wire.encode(mutate_value(wire.decode(chosen[1]), rng)))
@@ -196,16 +197,15 @@ async def fuzz_log(directory, rounds, seed):
             service = await create(catalog, rng.choice(SETTINGS))
             for turn in range(40):
                 await act(service, generator)
-                if turn == 20 and service.table and service.table.can_be_copied_live and rng.random() < 0.5:
-                    await service.journal.compact()
+                if turn == 20 and service.table and rng.random() < 0.5:
+                    await service.maintenance.compact()
             await catalog.save()
         for _ in batch:
             shutil.rmtree(directory / "copy", ignore_errors=True)
             path = rng.choice(sorted(shutil.copytree(directory / "whole", directory / "copy").glob("buffers/*/*")))
             if path.stat().st_size:
-                path.write_bytes(
-                    mutate_bytes(path.read_bytes(), rng) if rng.random() < 0.4 else mutate_records(path, rng)
-                )
+                is_plain = rng.random() < 0.4 or path.suffix == ".blocks"
+                path.write_bytes(mutate_bytes(path.read_bytes(), rng) if is_plain else mutate_records(path, rng))
             with OpenCatalog(directory / "copy") as catalog:
                 outcomes.append("a" in catalog.services)
                 if "a" in catalog.services:

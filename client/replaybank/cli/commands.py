@@ -35,6 +35,26 @@ def _rm(client: Client, arguments: argparse.Namespace) -> tuple[Any, str]:
     return {"deleted": names}, f"Deleted {', '.join(names)}."
 
 
+def _snapshot(client: Client, arguments: argparse.Namespace) -> tuple[Any, str]:
+    info = client.buffer(arguments.name, timeout=0).snapshot(arguments.label, replace=arguments.replace)
+    return info, f"Kept {info['size']:,} rows of {arguments.name} as {arguments.label}."
+
+
+def _snapshots(client: Client, arguments: argparse.Namespace) -> tuple[Any, str]:
+    snapshots = client.snapshots(arguments.name)
+    return snapshots, report.snapshot_table(snapshots)
+
+
+def _drop_snapshot(client: Client, arguments: argparse.Namespace) -> tuple[Any, str]:
+    client.buffer(arguments.name, timeout=0).drop_snapshot(arguments.label)
+    return {"dropped": arguments.label}, f"Dropped {arguments.label}."
+
+
+def _restore(client: Client, arguments: argparse.Namespace) -> tuple[Any, str]:
+    info = client.restore(arguments.name, arguments.label, into=arguments.into).info()
+    return info, f"Restored {info['size']:,} rows into {info['name']}."
+
+
 def _export(client: Client, arguments: argparse.Namespace) -> tuple[Any, str]:
     exported = client.buffer(arguments.name, timeout=0).export(arguments.path, overwrite=arguments.overwrite)
     return exported._asdict(), f"Exported {exported.rows:,} rows to {arguments.path}."
@@ -72,7 +92,16 @@ def _parser() -> argparse.ArgumentParser:
     info = command("info", _info, "show one buffer")
     info.add_argument("name")
     info.add_argument("--field", action="append", default=[], help="add a field's episode statistics; may be repeated")
-    command("rm", _rm, "delete buffers and their rows").add_argument("names", nargs="+", metavar="name")
+    command("rm", _rm, "delete buffers, with their rows and snapshots").add_argument("names", nargs="+", metavar="name")
+    snapshot = command("snapshot", _snapshot, "keep a buffer's exact state on the server's disk")
+    command("snapshots", _snapshots, "list a buffer's snapshots").add_argument("name")
+    drop = command("drop-snapshot", _drop_snapshot, "delete a snapshot")
+    restore = command("restore", _restore, "make a buffer what it was at a snapshot, or fork that")
+    for labelled in (snapshot, drop, restore):
+        labelled.add_argument("name")
+        labelled.add_argument("label")
+    snapshot.add_argument("--replace", action="store_true", help="drop a snapshot that has this label")
+    restore.add_argument("--into", help="a free name for a fork [none: the buffer itself goes back]")
     export = command("export", _export, "write a buffer to an .npz file")
     export.add_argument("name")
     export.add_argument("path")

@@ -1,5 +1,6 @@
 """Buffers as text for a terminal."""
 
+import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -55,15 +56,28 @@ def buffer_table(buffers: list[dict[str, Any]]) -> str:
         )
         for info in buffers
     ]
-    return table([("NAME", "KIND", "ROWS", "CAPACITY", "MEMORY", "APPENDED/S", "SAMPLED/S"), *rows], text_columns=2)
+    return table([("NAME", "KIND", "ROWS", "CAPACITY", "STORED", "APPENDED/S", "SAMPLED/S"), *rows], text_columns=2)
+
+
+def snapshot_table(snapshots: dict[str, dict[str, Any]]) -> str:
+    if not snapshots:
+        return "No snapshots."
+    rows = [
+        (label, info["fault"], None, None)
+        if "fault" in info
+        else (label, time.strftime("%F %T", time.localtime(info["time"])), info["size"], format_size(info["bytes"]))
+        for label, info in snapshots.items()
+    ]
+    return table([("LABEL", "TAKEN", "ROWS", "DISK"), *rows], text_columns=2)
 
 
 def buffer_page(info: dict[str, Any]) -> str:
+    sizes = [format_size(info["bytes"][key]) for key in ("stored", "in_files", "raw")]
     facts = [
         ("name", info["name"]),
         ("kind", info["kind"]),
         ("rows", f"{info['size']:,} of {info['capacity']:,}"),
-        ("memory", "{} stored, {} raw".format(*(format_size(info["bytes"][key]) for key in ("stored", "raw")))),
+        ("size", "{} stored ({} in files), {} raw".format(*sizes)),
         ("disk", format_size(info["bytes"]["disk"]) + " (not durable)" * (not info["durable"])),
         *((key, info[key]) for key in ("alpha", "eps") if info["kind"] == "prioritized"),
         *((key, info[key]) for key in _OPTIONAL if info[key] not in (None, {})),

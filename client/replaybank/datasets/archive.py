@@ -3,6 +3,7 @@
 import itertools
 import json
 import zipfile
+import zlib
 from collections.abc import Iterable, Iterator
 from typing import IO, Any
 from urllib.parse import quote
@@ -18,6 +19,9 @@ from .stored_arrays import read_npz_array
 
 HEADER = "replaybank"
 VERSION = 1
+_SAMPLES = 8
+_SAMPLE_BYTES = 2**11
+_WORTH_IT = 0.6
 
 
 def write_archive(file: IO[bytes], source: Source, parts: Iterable[Part]) -> int:
@@ -34,8 +38,7 @@ def write_archive(file: IO[bytes], source: Source, parts: Iterable[Part]) -> int
                 if column.field.varies:
                     values, lengths = _join(values, column.field, name)
                     _write(archive, _key(number, "lengths", name), lengths, compress=True)
-                # Floats hardly shrink, and trying would take most of the export's time.
-                _write(archive, _key(number, "rows", name), values, compress=values.dtype.kind != "f")
+                _write(archive, _key(number, "rows", name), values, compress=_shrinks(values))
             sizes.append(len(part.streams))
         header = {
             "version": VERSION,
@@ -75,6 +78,16 @@ def read_archive(archive: zipfile.ZipFile) -> Source:
 
 def _key(number: int, kind: str, name: str) -> str:
     return f"{number}/{kind}/{quote(name, safe='')}"
+
+
+def _shrinks(values: Array) -> bool:
+    """Floats and camera noise hardly do, and trying would take most of the export's time. A few samples tell."""
+    if values.dtype.kind == "f":
+        return False
+    data = values.reshape(-1).view(np.uint8)
+    starts = range(0, len(data), max(len(data) // _SAMPLES, _SAMPLE_BYTES))
+    sample = b"".join(data[start : start + _SAMPLE_BYTES].tobytes() for start in starts)
+    return len(zlib.compress(sample, 1)) < _WORTH_IT * len(sample)
 
 
 def _write(archive: zipfile.ZipFile, key: str, array: Array, *, compress: bool) -> None:

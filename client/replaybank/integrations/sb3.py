@@ -1,6 +1,8 @@
 """Stable-Baselines3: a replay buffer whose rows live on a server, and a DQN that uses priorities."""
 
 import math
+import secrets
+import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -31,7 +33,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
     """A `replay_buffer_class`. The options after `*` come from `replay_buffer_kwargs`; `settings` go to `create`.
 
     The server is first contacted when rows are added or read, so a saved model loads and predicts without one.
-    A pickle, which is what `save_replay_buffer` writes, names the rows on the server and does not hold them.
+    Pickling, which is what `save_replay_buffer` does, takes a snapshot on the server, and unpickling restores it.
     """
 
     # Defaults on the class, for pickles that lack them.
@@ -86,8 +88,17 @@ class ReplayBuffer(buffers.ReplayBuffer):
 
     def __getstate__(self) -> dict[str, Any]:
         self.flush()
+        label = None
+        if self._created:
+            label = f"sb3-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}"
+            self.buffer.snapshot(label)
         holding_the_token: dict[str, Any] = {"_buffer": None, "_writer": None, "_batches": {}}
-        return self.__dict__ | holding_the_token | {"_expected": None}
+        return self.__dict__ | holding_the_token | {"_expected": None, "_snapshot": label}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        if label := self.__dict__.pop("_snapshot", None):
+            self._buffer = connect(self.url).restore(self.name, label)
 
     @property
     def buffer(self) -> Buffer:

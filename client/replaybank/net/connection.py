@@ -11,8 +11,8 @@ from collections import deque
 from typing import NamedTuple
 
 import httptools
-import numpy as np
 
+from ..protocol.recycling import recycled_bytes
 from ..protocol.wire import Bytes
 from .address import Address, tls_context
 
@@ -27,6 +27,9 @@ class Response(NamedTuple):
     status: int
     media_type: str
     body: Bytes
+
+
+_TAKEN = Response(0, "", b"")
 
 
 class Connection:
@@ -49,12 +52,14 @@ class Connection:
         self.incoming = _Incoming()
         self.bytes_moved = 0
 
-    def begin(self, method: str, path: str, body: list[Bytes]) -> None:
+    def begin(self, method: str, path: str, body: list[Bytes], headers: str = "") -> None:
         # Polling is far cheaper than a read that fails.
         if self.incoming.response is not None and (self._poller is None or self._poller.poll(0)):
             self._check_silent()
         size = sum(map(len, body))
-        head = f"{method} {self._prefix}{path} HTTP/1.1\r\n{self._headers}content-length: {size}\r\n\r\n".encode()
+        head = (
+            f"{method} {self._prefix}{path} HTTP/1.1\r\n{self._headers}{headers}content-length: {size}\r\n\r\n".encode()
+        )
         self._unsent.extend([head + body[0], *body[1:]] if body else [head])
         self.incoming.expect_reply()
 
@@ -86,7 +91,8 @@ class Connection:
                 self.bytes_moved += received
         except _NOT_READY:
             return None
-        return self.incoming.response
+        response, self.incoming.response = self.incoming.response, _TAKEN  # An idle connection must not keep it.
+        return response
 
     def close(self) -> None:
         self._socket.close()
@@ -135,6 +141,7 @@ class _Incoming:
             self._unfilled = self._unfilled[received:]
             if not self._unfilled:
                 self.response = Response(self._status, self._media_type, self._body)
+                self._body = self._unfilled = _NO_BYTES
             return received
         data = source.recv(_READ_BYTES)
         if self._undecided == b"" and data.startswith(b"HTTP/1.1 2"):
@@ -148,7 +155,7 @@ class _Incoming:
             self.keep_alive = False  # The reply is whole, but something follows it.
         if self.response is None and self._status and self._size:
             start = b"".join(self._pieces)
-            self._body = np.empty(self._size, np.uint8).data
+            self._body = recycled_bytes(self._size).data
             self._body[: len(start)] = start
             self._unfilled, self._parser = self._body[len(start) :], None
         return len(data)

@@ -4,8 +4,10 @@ from typing import Any, Protocol
 
 from ..calls.call import Call, Result, Steps
 from ..calls.catalog import CatalogCalls
+from ..calls.generations import settle
 from ..calls.parameters import ParameterCalls
 from ..calls.rows import BufferCalls
+from ..calls.snapshots import SnapshotCalls
 from ..protocol.errors import ReplayError
 from ..protocol.rows.replies import Decoded, decode_rows
 from .transport import Exchange, Transport
@@ -23,12 +25,13 @@ class Pending(Protocol):
 
 
 class Driver:
-    """Safe across threads, forks and pickling. `catalog` and `parameters` give the calls that it runs."""
+    """Safe across threads, forks and pickling. `catalog`, `parameters` and `snapshots` give the calls that it runs."""
 
     def __init__(self, *transports: Transport) -> None:
         self.transports = transports
         self.catalog = CatalogCalls()
         self.parameters = ParameterCalls()
+        self.snapshots = SnapshotCalls()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), self.transports
@@ -54,6 +57,10 @@ class Driver:
                     call = steps.send(reply)
         except StopIteration as stop:
             return stop.value
+
+    def settle(self, name: str) -> None:
+        """Brings this process's writers and learners of that buffer level with the server."""
+        settle(name, [transport.url for transport in self.transports])
 
     def ask_ahead(self, calls: BufferCalls, call: Call) -> Pending:
         """Sends a sample's request now."""

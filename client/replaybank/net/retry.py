@@ -1,4 +1,4 @@
-"""When to ask again and when to give up. No I/O, so every way of sending shares it."""
+"""When to ask again and when to give up. It sends nothing, so every way of sending shares it."""
 
 import logging
 import math
@@ -10,7 +10,9 @@ from urllib.parse import urlencode
 
 from ..calls.call import Call
 from ..protocol import errors, wire
+from ..protocol.messages import Rows
 from .connection import Response
+from .local_files import LocalFiles
 
 logger = logging.getLogger("replaybank")
 
@@ -27,7 +29,10 @@ class _Declined(ConnectionError):
 class Attempts:
     """The attempts at one call. An unreachable server is retried for `retry_seconds`."""
 
-    def __init__(self, call: Call, url: str, retry_seconds: float, silence: float | None = None) -> None:
+    def __init__(
+        self, call: Call, url: str, retry_seconds: float, silence: float | None = None, files: LocalFiles | None = None
+    ) -> None:
+        self._files = files
         self._call = call
         self._url = url
         self._retry_seconds = retry_seconds
@@ -38,6 +43,10 @@ class Attempts:
         self._may_have_arrived = False
         self._grace = silence or max(retry_seconds, 1.0)
         self.silence = self._grace  # How long the current attempt may hear nothing.
+
+    @property
+    def extra_headers(self) -> str:
+        return self._files.header if self._files else ""
 
     def request(self) -> tuple[str, str, list[wire.Bytes]]:
         call, message = self._call, self._call.message
@@ -66,7 +75,8 @@ class Attempts:
             raise errors.Unavailable(f"{self._url} did not answer like a replaybank server: {problem}")
         reply = wire.decode(response.body)
         if response.status < 400:
-            return reply
+            rows = reply.get("rows") or reply
+            return reply if "delivery" not in rows or self._is_delivered(rows) else None
         error = errors.BY_NAME.get(reply["error"], errors.ReplayError)(reply["message"], response.status)
         if isinstance(error, errors.Unavailable):
             raise _Declined(str(error))
@@ -98,6 +108,17 @@ class Attempts:
         if self._failures == 9 and WAIT_SLICE < left < math.inf:
             logger.warning("cannot reach %s (%s); trying for another %.0f s", self._url, failure, left)
         return min(left, 0.5, 0.005 * 2 ** min(self._failures, 8)) * random.SystemRandom().uniform(0.5, 1)
+
+    def _is_delivered(self, rows: Rows) -> bool:
+        delivery = rows.pop("delivery")
+        if "fault" in delivery and delivery["fault"][0]:
+            raise errors.Damaged(delivery["fault"].tobytes().rstrip(b"\0").decode(errors="replace"))
+        if self._files and "proof_in" in delivery:
+            self._files.look_in(delivery["proof_in"])
+        if self._files and "folder" in delivery and not self._files.read_into(rows, delivery["folder"]):
+            self._files = None
+            return False
+        return True
 
     def _wait_is_over(self) -> bool:
         return self._call.wait is not None and time.monotonic() - self._started >= self._call.wait - 0.002

@@ -12,6 +12,7 @@ from ..process.forks import restart_in_children
 from ..protocol.errors import ReplayError
 from .address import Address
 from .connection import Connection
+from .local_files import LocalFiles
 from .retry import Attempts
 
 _CONNECT_SECONDS = 10.0
@@ -28,6 +29,7 @@ class Transport:
         self.address = address
         self.url = address.url
         self.retry_seconds = retry_seconds
+        self.files = LocalFiles()
         self.idle: deque[Connection] = deque()
         restart_in_children(self)
         if address.token:
@@ -65,7 +67,11 @@ class Exchange:
     ) -> None:
         self._transport = transport
         self._attempts = Attempts(
-            call, transport.url, transport.retry_seconds if retry_seconds is None else retry_seconds, silence
+            call,
+            transport.url,
+            transport.retry_seconds if retry_seconds is None else retry_seconds,
+            silence,
+            transport.files,
         )
         self._connection: Connection | None = None
         self._retry_at = 0.0
@@ -147,5 +153,5 @@ class Exchange:
             if not connect:
                 return None
             self._connection = Connection(self._transport.address, min(self._attempts.silence, _CONNECT_SECONDS))
-        self._connection.begin(*request)
+        self._connection.begin(*request, self._attempts.extra_headers)
         return self._connection

@@ -43,6 +43,10 @@ class Conflict(ReplayError):
     status = 409
 
 
+class Damaged(Conflict):
+    """A file of the server's does not hold what was written to it."""
+
+
 class OutOfSpace(ReplayError):
     """The server's memory budget or disk cannot take the request. Nothing was changed."""
 
@@ -62,5 +66,5 @@ class Unavailable(ReplayError):
 
 
 BY_NAME: dict[str, type[ReplayError]] = {
-    error.__name__: error for error in (*ReplayError.__subclasses__(), NeverCreated)
+    error.__name__: error for error in (*ReplayError.__subclasses__(), NeverCreated, Damaged)
 }

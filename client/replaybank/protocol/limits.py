@@ -21,6 +21,7 @@ MAX_STREAMS = 2**18
 MAX_READERS = 10_000
 LEASE_SECONDS = 3600.0  # A queue's reader that is silent for this long counts as gone.
 MAX_PARAMETER_NAMES = 1024
+MAX_SNAPSHOTS = 10_000  # Of one buffer.
 MAX_SHARDS = 64
 SHARD_ID_BITS = 46  # The bits of an id above these name its shard.
 # Together these keep the total mass of a full buffer finite in float64.

@@ -44,6 +44,19 @@ class Rename(Once, total=False):
     check_only: bool  # Every shard is asked whether it would, before any does.
 
 
+class Labelled(Once, total=False):
+    label: Required[Annotated[str, "The snapshot's. It is spelled like a buffer's name."]]
+
+
+class TakeSnapshot(Labelled, total=False):
+    replace: Annotated[bool, "Whether a snapshot that has this label is dropped."]
+
+
+class Restore(Labelled, total=False):
+    into: Annotated[str | None, "A free name for the restored buffer. Default: it replaces this one."]
+    check_only: bool
+
+
 class Clear(Once, total=False):
     writer: Int64  # With `sequence`, in place of a nonce: the server then remembers one entry for all our calls.
     sequence: Natural
@@ -144,11 +157,26 @@ class Applied(TypedDict):
 
 
 class Blocks(TypedDict):
-    """The blocks of one group of columns. `index` holds the sizes of values, or the keys of compressed frames."""
+    """The blocks of one group of columns. `index` holds the sizes of values, or the keys of compressed frames.
+
+    `in_place` has a frame for each number in the columns, in their order. Only those whose number is not 0 still have
+    to be taken from `data`. `in_files` stands for it, with a FRAME_IN_FILE for each frame of `frame_bytes`.
+    """
 
     coding: Literal["values", "raw", "lz4"]
     data: Array
     index: Array
+    in_place: NotRequired[Array]
+    in_files: NotRequired[Array]
+    frame_bytes: NotRequired[int]
+
+
+class Delivery(TypedDict, total=False):
+    """About blocks that were not read before the reply began."""
+
+    fault: Array  # Text, or zeros if every block was sound. It ends the body.
+    folder: bytes  # Where the files of `in_files` are.
+    proof_in: bytes  # A client that can see this directory may ask for `in_files`.
 
 
 class Rows(TypedDict):
@@ -156,7 +184,7 @@ class Rows(TypedDict):
 
     schema: bytes | None
     columns: Array
-    blocks: list[Blocks]
+    blocks: list[Any]  # Blocks. Inside the server, until they are read, where they lie.
     per_row: dict[str, Array]
     length: NotRequired[int]  # Of each window.
     first_only: NotRequired[Sequence[str]]
@@ -165,6 +193,7 @@ class Rows(TypedDict):
     least_probability: NotRequired[float]
     drawable: NotRequired[int]
     leased: NotRequired[bool]  # They are a queue's, and go back unless they are acknowledged.
+    delivery: NotRequired[Delivery]
 
 
 class ShardReport(TypedDict):

@@ -8,7 +8,8 @@ memory and read in place, already aligned.
 
 import math
 import struct
-from collections.abc import Callable
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Callable
 from typing import Any
 
 import msgpack
@@ -29,42 +30,60 @@ _SIZE = struct.Struct("<I")
 _ALIGNMENT = 16
 _DTYPE_OF_CODE = dict(enumerate(DTYPES.values()))
 _CODE_OF_DTYPE = {dtype: code for code, dtype in _DTYPE_OF_CODE.items()}
+_CODE_OF_BYTES = _CODE_OF_DTYPE[np.dtype(np.uint8)]
 _SMALL_BYTES = 2**12
+_SMALL_TYPES = (np.ndarray, bytes)
 # Below this, copying the parts together costs less than one more system call.
 _JOIN_BYTES = 2**17
 
 
-def encode(message: Any) -> list[Bytes]:
+class Later(ABC):
+    """A flat array of bytes that is only made while the body is sent. It stays among the body's parts."""
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def pieces(self) -> AsyncIterator[Bytes]: ...
+
+
+def encode(message: Any) -> list[Any]:
     """The parts of a body. Large arrays are not copied, so they must not change until the parts are sent."""
     parts: list[Any] = []
     size = 0
 
     def attach(value: Any) -> Any:
         nonlocal size
-        if isinstance(value, np.generic):
+        if isinstance(value, np.ndarray) and value.dtype in _CODE_OF_DTYPE:
+            part: Any = np.asarray(value).ravel()
+            code, shape, nbytes = _CODE_OF_DTYPE[value.dtype], value.shape, part.nbytes
+            if nbytes >= _JOIN_BYTES:
+                part = part.view(np.uint8).data
+        elif isinstance(value, np.generic):
             return value.item()
-        if not isinstance(value, np.ndarray) or value.dtype not in _CODE_OF_DTYPE:
+        elif isinstance(value, Later):
+            part, code, shape, nbytes = value, _CODE_OF_BYTES, (len(value),), len(value)
+        else:
             raise TypeError(f"a {type(value).__name__} is not a number, string, list or dict")
         if padding := -size % _ALIGNMENT:
             parts.append(bytes(padding))
-        place = struct.pack(f"<{1 + value.ndim}Q", size + padding, *value.shape)
-        flat = value.ravel()
-        parts.append(flat if flat.nbytes < _JOIN_BYTES else flat.view(np.uint8).data)
-        size += padding + flat.nbytes
-        return msgpack.ExtType._make((_CODE_OF_DTYPE[value.dtype], place))
+        parts.append(part)
+        place = struct.pack(f"<{1 + len(shape)}Q", size + padding, *shape)
+        size += padding + nbytes
+        return msgpack.ExtType._make((code, place))
 
     try:
         text = msgpack.packb(message, default=attach)
     except (TypeError, ValueError, OverflowError) as error:
         raise InvalidRequest(f"cannot send this: {error}") from None
-    body: list[Bytes] = []
+    body: list[Any] = []
     small = [_SIZE.pack(len(text)), text, bytes(-(_SIZE.size + len(text)) % _ALIGNMENT)]
     for part in parts:
-        if type(part) is memoryview:
+        if type(part) in _SMALL_TYPES:
+            small.append(part)
+        else:
             body += b"".join(small), part
             small = []
-        else:
-            small.append(part)
     return [*body, b"".join(small)] if small else body
 
 

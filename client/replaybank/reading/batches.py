@@ -105,6 +105,7 @@ class _Pipeline:
         self._closed = False
         self._start_afresh()
         restart_in_children(self)
+        self._changes.add_user(self)
 
     def arguments(self) -> tuple[Any, ...]:
         return self._driver, self._calls, self.call, self._prefetch
@@ -193,6 +194,17 @@ class _Pipeline:
             self._drop_prefetched()
             self.call = self.call._replace(message={**self.call.message, **options})
 
+    def settle(self, url: str) -> None:
+        """Unless it is waiting for a batch just now, in this thread or another."""
+        if url != self._driver.transports[0].url or is_held_by_this_thread(self._lock):
+            return
+        if self._lock.acquire(timeout=_POLL_SECONDS):
+            try:
+                self._drop_prefetched()
+                self._send_updates(None)
+            finally:
+                self._lock.release()
+
     def close(self) -> None:
         """If it raises, it may be called again."""
         self._stop(is_clean=not (self.is_queue and self._was_learner_interrupted()), retry_seconds=None)
@@ -216,10 +228,13 @@ class _Pipeline:
             self._close_learner(is_clean=is_clean)
             if self._receivers:
                 self._receivers.stop()
-            while update := self._take_updates():
-                self._unanswered.appendleft(update)
-                self._driver.run(self._calls.send_priorities(update), retry_seconds)
-                self._unanswered.popleft()
+            self._send_updates(retry_seconds)
+
+    def _send_updates(self, retry_seconds: float | None) -> None:
+        while update := self._take_updates():
+            self._unanswered.appendleft(update)
+            self._driver.run(self._calls.send_priorities(update), retry_seconds)
+            self._unanswered.popleft()
 
     def _close_learner(self, *, is_clean: bool) -> None:
         had_requests, received = self._recall(), self._learner.sequence

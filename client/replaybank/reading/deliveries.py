@@ -14,7 +14,7 @@ from ..calls.senders import Sender, Senders
 from ..net.driver import GOODBYE_SECONDS
 from ..net.transport import Exchange, Transport
 from ..process.forks import restart_in_children
-from ..protocol.errors import ReplayError, Unavailable
+from ..protocol.errors import Damaged, ReplayError, Unavailable
 from ..protocol.limits import LEASE_SECONDS, MAX_READERS
 from ..protocol.messages import Acknowledge, PriorityUpdate
 from ..protocol.rows.replies import Decoded
@@ -90,7 +90,7 @@ class SingleSample:
         _learners.idle.append(self._learner)
 
     def may_have_drawn(self, error: BaseException) -> bool:
-        return isinstance(error, Unavailable) or not isinstance(error, ReplayError)
+        return isinstance(error, Unavailable | Damaged) or not isinstance(error, ReplayError)
 
     def give_back(self) -> None:
         give_back(self._transport, self._calls, self._learner, self._kept)

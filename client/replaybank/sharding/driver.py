@@ -14,6 +14,7 @@ from ..net.transport import Exchange, Transport
 from ..protocol.errors import ReplayError, Unavailable
 from .calls import Outages, ShardedCatalog, ShardedParameters
 from .rounds import Round
+from .snapshots import ShardedSnapshots
 
 logger = logging.getLogger("replaybank")
 
@@ -33,6 +34,7 @@ class ShardDriver(Driver):
         self.outages = outages or Outages()
         self.catalog = ShardedCatalog(len(transports), self.outages)
         self.parameters = ShardedParameters(len(transports))
+        self.snapshots = ShardedSnapshots(len(transports))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _unpickled, (self.transports, self.outages)  # A buffer's calls go on sharing the outages.

@@ -16,6 +16,8 @@ from ..protocol.rows.packer import Packer
 
 BACKLOG_BYTES = 2**25
 _CHUNK_BYTES = 2**19
+_MOST_CHUNK_BYTES = 2**22
+_CHUNK_STEPS = 8
 
 
 class PendingAppend(NamedTuple):
@@ -44,7 +46,7 @@ class Backlog:
 
     def __init__(self, settings: Info, rows_at_once: int, rows_so_far: int) -> None:
         self._max_body = settings["max_body"]
-        self._chunk_bytes = min(_CHUNK_BYTES, self._max_body // 4)
+        self._chunk_bytes = 0
         self._chunk_rows = _rows_per_chunk(settings, rows_at_once)
         self._seal_bytes = 0.0  # Where either of the two is reached.
         self._packer: Packer | None = None
@@ -65,6 +67,9 @@ class Backlog:
         """Sets the packer of the rows to come."""
         self.seal()
         self._packer, self._has_blocks = packer, bool(packer.schema.groups)
+        # Each append repeats the frames that its first step shares with the step before.
+        wanted = min(max(_CHUNK_BYTES, _CHUNK_STEPS * packer.schema.raw_bytes), _MOST_CHUNK_BYTES)
+        self._chunk_bytes = min(wanted, self._max_body // 4)
         self._seal_bytes = min(self._chunk_bytes, self._chunk_rows * packer.schema.record.itemsize)
 
     def put(self, rows: bytes | memoryview) -> bool:

@@ -3,12 +3,14 @@
 import atexit
 import logging
 import math
+import os
 import threading
 import time
 import weakref
 from contextlib import suppress
 from typing import Any
 
+from ..calls.generations import changes_of
 from ..calls.rows import BufferCalls
 from ..calls.senders import Senders
 from ..net.transport import Exchange, Transport
@@ -26,6 +28,7 @@ _LINGER_SECONDS = 0.04
 _POLL_SECONDS = 0.001
 _IDLE_SECONDS = 1.0
 _EXIT_SECONDS = 5.0
+_SETTLE_SECONDS = 2.0
 _FRESH_STREAM_BIT = 32
 
 _writers = Senders()  # Their sequence numbers count rows.
@@ -44,6 +47,7 @@ class Outbox:
         self._calls = calls
         self._sender = _writers.take()
         self._is_retired = False
+        self._owner = os.getpid()  # A forked child has a copy of the rows, which are not its to send.
         self.backlog = Backlog(calls.summary, rows_at_once, self._sender.sequence)
         # Both locks are re-entrant, so that a signal handler can tell that it has interrupted their holder.
         self.filling = threading.RLock()  # Guards the backlog.
@@ -56,6 +60,8 @@ class Outbox:
         self._is_served = False
         self.due = 0.0  # When `nudge` next has work.
         self.blocked = False  # Whether `make_room` must come before the next rows.
+        self._changes = changes_of(calls.name)
+        self._changes.add_user(self)
 
     def attend(self) -> None:
         """Call when `backlog.put` says so, with `filling` held."""
@@ -102,6 +108,20 @@ class Outbox:
                 if not isinstance(error, Timeout) or acknowledged_at == self._acknowledged_at:
                     return logger.warning("%s", error)
 
+    def settle(self, url: str) -> None:
+        """Rows that the server holds back, as a full queue does, stay here. A refusal is kept for the actor."""
+        if url != self._transport.url or self._owner != os.getpid() or self._is_interrupting():
+            return
+        with self.filling:
+            self._seal()
+            last = self.backlog.rows_so_far
+        deadline = time.monotonic() + _SETTLE_SECONDS
+        while self._refusal is None and self._lacks_rows_up_to(last):
+            if time.monotonic() > max(deadline, self._acknowledged_at + _SETTLE_SECONDS):
+                return
+            self._try_to_send(connect=True)
+            time.sleep(_POLL_SECONDS)
+
     def retire(self) -> None:
         """Once no more rows will come. The next writer takes our number, so that the server has fewer to remember."""
         if self._is_interrupting():
@@ -110,6 +130,10 @@ class Outbox:
             if not (self._is_retired or self.backlog.sealed or self.backlog.has_unsealed):
                 self._is_retired, self._sender.sequence = True, self.backlog.rows_so_far
                 _writers.idle.append(self._sender)
+
+    def _lacks_rows_up_to(self, last: int) -> bool:
+        with self.filling:
+            return bool(self.backlog.sealed) and self.backlog.sealed[0].rows_so_far <= last
 
     def _is_interrupting(self) -> bool:
         return is_held_by_this_thread(self.filling) or is_held_by_this_thread(self._sending)

@@ -30,7 +30,7 @@ class App:
     ) -> None:
         self._handler = RequestHandler(catalog)
         self._guard = Guard(token, owner, token_is_generated)
-        self._fastapi = _fastapi(self._handler)
+        self._fastapi = _fastapi(self._handler, catalog)
         add_metrics(self._fastapi, catalog, self._handler.timings)
         self._direct = {
             route.path.removeprefix(f"{BUFFER}/"): route for route in ROUTES if route.path.startswith(f"{BUFFER}/")
@@ -59,12 +59,15 @@ class _Response(Response):
         await self._handler.send(self._answer, scope, send)
 
 
-def _fastapi(handler: RequestHandler) -> FastAPI:
+def _fastapi(handler: RequestHandler, catalog: Catalog) -> FastAPI:
     api = FastAPI(title="replaybank", version=__version__, redoc_url=None, redirect_slashes=False)
 
     @api.get("/healthz")
-    async def health() -> dict[str, str]:
-        """Answers once the server is ready. Needs no token."""
+    async def health(response: Response) -> dict[str, str]:
+        """Answers once the server is ready, and with 503 while the disk fails. Needs no token."""
+        if catalog.disk_faults():
+            response.status_code = 503
+            return {"status": "the disk does not take what is written; the server's log says more"}
         return {"status": "ok"}
 
     @api.exception_handler(HTTPException)

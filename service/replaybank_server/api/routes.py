@@ -17,6 +17,7 @@ from replaybank.protocol.rows.stream_keys import FLAG_BITS
 from replaybank.protocol.rows.write_back import pack_write_back
 from replaybank.protocol.schema.schema import Schema
 
+from ..core.blueprint import as_stored
 from ..core.receipts import RequestId
 from ..core.settings import Settings
 from ..core.stats.episodes import describe_episodes
@@ -58,7 +59,8 @@ async def list_buffers(context: Context, message: Message) -> Reply:
 @route("PUT", BUFFER)
 async def create(context: Context, message: Create) -> Reply:
     """Makes a buffer and gives its info, with `retuned`: the old and new values that resuming changed."""
-    schema, settings = None if message.fields is None else Schema.parse(message.fields), message.describe()
+    settings = message.describe()
+    schema = None if message.fields is None else as_stored(Schema.parse(message.fields), message.roles)
     if message.check_only:
         context.catalog.check_create(context.name, message, schema, message.if_exists)
         return {}
@@ -83,7 +85,7 @@ async def info(context: Context, message: messages.Find) -> Reply:
 
 @route("DELETE", BUFFER)
 async def delete(context: Context, message: messages.Once) -> Reply:
-    """Deletes a buffer and its rows."""
+    """Deletes a buffer, with its rows and its snapshots."""
     context.catalog.delete(context.name, message.get("nonce"))
     return {}
 
@@ -133,7 +135,7 @@ async def share(context: Context, message: messages.Share) -> Reply:
     if context.codec is not PACKED:
         raise InvalidRequest("only the Python client splits batches over shards")
     service, request = _begin_sample(context, message)
-    return service.sample_share(request, message, context)
+    return await service.sample_share(request, message, context)
 
 
 @route("POST", f"{BUFFER}/priorities")
@@ -170,8 +172,8 @@ async def update(context: Context, message: messages.Overwrite) -> messages.Appl
 @route("POST", f"{BUFFER}/get")
 async def get(context: Context, message: messages.Get) -> Reply:
     """Gives `rows` and `ids`, by id."""
-    buffer = context.catalog.find(context.name).buffer
-    return _read(context, message, buffer.get(_checked_ids(message["ids"]), context.reply_limit()))
+    service = context.catalog.find(context.name)
+    return await _read(context, message, service, service.buffer.numbers_of(_checked_ids(message["ids"])))
 
 
 @route("POST", f"{BUFFER}/at")
@@ -183,7 +185,8 @@ async def at(context: Context, message: messages.At) -> Reply:
     if bounds and bounds[2] == 0:
         raise InvalidRequest("a slice's step cannot be 0")
     chosen = slice(*bounds) if bounds else checked_positions(plain_array(positions, "positions"))
-    return _read(context, message, context.catalog.find(context.name).buffer.at(chosen, context.reply_limit()))
+    service = context.catalog.find(context.name)
+    return await _read(context, message, service, service.buffer.numbers_at(chosen))
 
 
 @route("POST", f"{BUFFER}/clear")
@@ -206,6 +209,40 @@ async def rename(context: Context, message: messages.Rename) -> Reply:
     return {}
 
 
+@route("POST", f"{BUFFER}/snapshot")
+async def snapshot(context: Context, message: messages.TakeSnapshot) -> Reply:
+    """Keeps the buffer's exact state on the server's disk. Gives its `time`, `size` and `bytes`."""
+    service, request = context.catalog.find(context.name), RequestId.of_nonce(message.get("nonce"), "snapshot", "")
+    return await context.catalog.snapshots.take(
+        service, message["label"], request, replace=message.get("replace", False)
+    )
+
+
+@route("GET", f"{BUFFER}/snapshots")
+async def snapshots(context: Context, message: Message) -> Reply:
+    """Gives `snapshots`: by label, oldest first, each one's `time`, `size` and `bytes`."""
+    return {"snapshots": await context.catalog.snapshots.describe(context.name)}
+
+
+@route("POST", f"{BUFFER}/drop_snapshot")
+async def drop_snapshot(context: Context, message: messages.Labelled) -> Reply:
+    """Deletes a snapshot."""
+    request = RequestId.of_nonce(message.get("nonce"), "drop_snapshot", context.name)
+    context.catalog.snapshots.drop(context.name, message["label"], request)
+    return {}
+
+
+@route("POST", f"{BUFFER}/restore")
+async def restore(context: Context, message: messages.Restore) -> Reply:
+    """Makes the buffer what it was at a snapshot, or forks that under another name. Gives the info."""
+    into = context.name if (asked := message.get("into")) is None else checked_name(asked)
+    arguments = context.name, message["label"], into, RequestId.of_nonce(message.get("nonce"), "restore", into)
+    if message.get("check_only"):
+        found = context.catalog.check_restore(*arguments)
+        return {"made_by": found and found.made_by, "shard": found and found.settings["shard"]}
+    return _describe(context, await context.catalog.restore(*arguments))
+
+
 @route("POST", f"{BUFFER}/ticket")
 async def ticket(context: Context, message: Message) -> Reply:
     """Gives `ticket`, one higher each time. Clients use it to spread their writers over shards."""
@@ -218,14 +255,14 @@ async def ticket(context: Context, message: Message) -> Reply:
 async def publish(context: Context, message: messages.Publish) -> Reply:
     """Stores policy parameters. Gives their `version`, which is higher than any before."""
     tree, least = plain_tree(message["tree"]), message.get("version", 0)
-    version = await context.catalog.publish(context.name, tree, least, message.get("nonce"), context)
+    version = await context.catalog.parameters.publish(context.name, tree, least, message.get("nonce"), context)
     return {"version": version}
 
 
 @route("POST", "/v1/parameters/{name}/renumber")
 async def renumber(context: Context, message: messages.Renumber) -> Reply:
     """Raises the latest parameters' `version`, for a caller who has seen versions that the server has lost."""
-    if not (parameters := context.catalog.parameters.get(checked_name(context.name))):
+    if not (parameters := context.catalog.parameters.by_name.get(checked_name(context.name))):
         return {"version": 0}
     await parameters.until_writable(context)
     return {"version": parameters.renumber(message["version"])}
@@ -234,7 +271,7 @@ async def renumber(context: Context, message: messages.Renumber) -> Reply:
 @route("GET", "/v1/parameters/{name}")
 async def fetch(context: Context, message: messages.Fetch) -> messages.Fetched:
     """Gives `version`, which is 0 before the first publish, and `tree` if that is above `newer_than`."""
-    if not (parameters := context.catalog.parameters.get(checked_name(context.name))):
+    if not (parameters := context.catalog.parameters.by_name.get(checked_name(context.name))):
         return {"version": 0}
     reply = parameters.fetch(newer_than := message.get("newer_than", 0))
     if context.codec is PACKED:
@@ -265,7 +302,8 @@ def _begin_sample(context: Context, message: messages.Sample) -> tuple[BufferSer
     return service, request
 
 
-def _read(context: Context, message: messages.Reading, rows: messages.Rows) -> Reply:
+async def _read(context: Context, message: messages.Reading, service: BufferService, numbers: Array) -> Reply:
+    rows = await service.read(numbers, context.codec.reply_limit, context)
     if not message.get("details"):
         rows["per_row"] = {name: values for name, values in rows["per_row"].items() if name not in _DETAILS}
     return context.codec.spell_rows(rows)

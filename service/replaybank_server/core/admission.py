@@ -10,6 +10,7 @@ from replaybank.protocol.schema.flags import Flags
 from replaybank.protocol.schema.roles import Roles, with_float_reward
 from replaybank.protocol.schema.schema import PREFIX_BYTES
 
+from .blueprint import as_stored
 from .buffer import Buffer
 from .readers.reader import check_reply_size
 from .storage.store import Store
@@ -18,7 +19,7 @@ from .storage.store import Store
 def admit_rows(buffer: Buffer, chunk: Chunk, may_hold_nan: bool) -> Chunk:
     """The chunk under the buffer's schema, or under the one that it would give the buffer."""
     settings = buffer.settings
-    schema = buffer.schema or with_float_reward(chunk.schema, settings.roles)
+    schema = buffer.schema or as_stored(with_float_reward(chunk.schema, settings.roles), settings.roles)
     if chunk.schema.encoded != schema.encoded:
         check_reply_size(len(chunk), chunk.raw_bytes, MAX_REPLY_BYTES)
         sent, chunk = chunk, buffer.pack(schema, chunk.unpack())

@@ -1,6 +1,10 @@
 """What settings and a schema together decide, worked out before any memory is taken."""
 
 import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
 
 from replaybank.protocol.errors import InvalidRequest
 from replaybank.protocol.schema.flags import Flags
@@ -9,6 +13,21 @@ from replaybank.protocol.schema.schema import Column, Schema
 from replaybank.protocol.schema.usual_names import is_inside_subtree, present_twin, spelled, usual_role
 
 from .settings import Settings
+
+_READ_BY_THE_SERVER = ("reward", "terminated", "truncated", "done", "continues", "first", "episode", "version")
+
+
+def as_stored(schema: Schema, given_roles: Mapping[str, Any] | None) -> Schema:
+    """For a new table. What the server computes with stays in the rows, such as the rewards of a thousand agents."""
+    not_pixels = [name for name in schema.stacks if schema.fields[name].dtype != np.uint8]
+    if not not_pixels:
+        return schema
+    roles = Roles(given_roles, schema.uncut(not_pixels))
+    needed = {name for role in _READ_BY_THE_SERVER for name in roles.fields(role)}
+    for column, later in _observation_pairs(roles):
+        if column.field != later.field:  # Their digests would never agree.
+            needed |= {column.name, later.name}
+    return schema.uncut(needed.intersection(not_pixels))
 
 
 class Blueprint:

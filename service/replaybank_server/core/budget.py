@@ -6,6 +6,7 @@ from replaybank.protocol.rows.chunk import Chunk
 from replaybank.protocol.schema.schema import Schema
 
 from .settings import Settings
+from .storage.pool import BYTES_PER_BLOCK
 from .storage.store import Store
 from .storage.streams import Streams
 from .tables.kinds import Design, design_table
@@ -42,7 +43,7 @@ class Budget:
 class Quota:
     """A full ring's memory is taken up front, so that a lack of it shows at once and not in hours.
 
-    How well frames compress shows only as they come. Without `max_bytes` their memory is taken append by append.
+    Blocks are in files. How many are distinct shows only as they come, so their index is counted append by append.
     """
 
     def __init__(self, budget: Budget, name: str) -> None:
@@ -56,40 +57,39 @@ class Quota:
         if schema:
             self.design(settings, schema)
 
-    def design(self, settings: Settings, schema: Schema, block_bytes: int = 0) -> Design:
-        """Raises unless such a table fits, with so many bytes of blocks."""
+    def design(self, settings: Settings, schema: Schema, index_bytes: int = 0) -> Design:
+        """Raises unless such a table fits, with an index of so many bytes."""
         design = design_table(settings, schema)
         try:
-            self.budget.check(self.holder, design.bytes_with(block_bytes))
+            self.budget.check(self.holder, design.memory_with(index_bytes))
         except OutOfSpace as error:
-            if design.is_bounded:
-                raise OutOfSpace(f"{error}; all of its max_bytes is set aside at once, so lower that") from None
-            widest = max(schema.columns.values(), key=lambda column: column.size)
-            hint = ", and if it holds images, uint8 would be stored once and compressed" * (len(widest.shape) > 1)
-            raise OutOfSpace(f"{error}; its largest field is '{widest.name}', {widest.field}{hint}") from None
+            raise OutOfSpace(
+                f"{error}; {design.row_bytes:,} bytes are set aside for each of {design.slots:,} rows, "
+                "so lower its capacity"
+            ) from None
         return design
 
     def make_table(self, settings: Settings, schema: Schema, base: int) -> Table:
-        # With room to spare: recovery may code the same frames against other keys, and must still fit them.
-        return self.design(settings, schema).build(base, self.budget.limit * 9 // 8 + 2**24)
+        # With room to spare, so that what was served comes back.
+        return self.design(settings, schema).build(base, (self.budget.limit * 9 // 8 + 2**24) // BYTES_PER_BLOCK)
 
     def check_blocks(self, table: Table, chunk: Chunk) -> None:
-        store, size = table.store, self.check_pools(table.store, chunk)
+        blocks = self.check_pools(table.store, chunk)
+        try:
+            self.budget.check(self.holder, table.memory_with(blocks * BYTES_PER_BLOCK))
+        except OutOfSpace:
+            raise self._too_many_blocks(blocks) from None
         if table.max_bytes is None:
-            try:
-                self.budget.check(self.holder, store.slots * store.room.row_bytes + size)
-            except OutOfSpace:
-                raise self._too_many_blocks(size) from None
-        elif (largest := max(blocks.entries["size"].max(initial=0) for blocks in chunk.blocks)) > table.max_bytes:
+            return
+        if (largest := max(blocks.entries["size"].max(initial=0) for blocks in chunk.blocks)) > table.max_bytes:
             raise InvalidRequest(f"a value of {format_size(largest)} is over {self.holder}'s max_bytes")
 
     def check_pools(self, store: Store, chunk: Chunk) -> int:
-        """The most that the pools can hold after `chunk`."""
-        tables = chunk.blocks_by_kind
-        size = sum(pool.used_bytes + pool.most_bytes_for(tables.get(pool.group.frame_bytes)) for pool in store.pools)
-        if size > store.room.pool_limit:
-            raise self._too_many_blocks(size)
-        return size
+        """The most blocks that the pools can hold after `chunk`."""
+        blocks = store.blocks + sum(len(table.entries) for table in chunk.blocks)
+        if blocks > store.room.most_blocks:
+            raise self._too_many_blocks(blocks)
+        return blocks
 
     def hold(self, size: int) -> None:
         """Keeps at least so much from others, until the next `settle`."""
@@ -97,17 +97,11 @@ class Quota:
 
     def settle(self, table: Table | None) -> None:
         """Call after a change. Without a table the share is given up."""
-        size = 0
-        if table:
-            store = table.store
-            blocks = sum(pool.resident_bytes for pool in store.pools)
-            size = (table.max_bytes or store.slots * store.room.row_bytes + blocks) + table.extra_bytes
-        self.budget.assign(self.holder, size)
+        self.budget.assign(self.holder, table.memory_with(table.store.index_bytes) + table.extra_bytes if table else 0)
 
-    def _too_many_blocks(self, size: int) -> OutOfSpace:
+    def _too_many_blocks(self, blocks: int) -> OutOfSpace:
         return OutOfSpace(
-            f"{self.holder} has no room for more frames and values of variable length: they would take "
-            f"{format_size(size)}, and with its rows and the other buffers pass the server's --max-memory of "
-            f"{format_size(self.budget.limit)}. Raise that, or resume the buffer with a max_bytes that fits: then "
-            "the oldest rows are evicted, or a queue's writers wait"
+            f"{self.holder} has no room for the index of {blocks:,} frames and values of variable length: its "
+            f"{format_size(blocks * BYTES_PER_BLOCK)}, the rows and the other buffers would pass the server's "
+            f"--max-memory of {format_size(self.budget.limit)}. Raise that, or resume the buffer with a lower capacity"
         )

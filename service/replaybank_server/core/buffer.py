@@ -15,7 +15,7 @@ from replaybank.protocol.rows.chunk import Chunk
 from replaybank.protocol.rows.packer import Packer
 from replaybank.protocol.schema.schema import Schema
 
-from .readers.reader import check_reply_size
+from .readers.reader import check_reply_size, check_row_count
 from .receipts import Receipts, RequestId
 from .settings import Settings
 from .tables.kinds import Design
@@ -23,7 +23,7 @@ from .tables.table import COUNTERS, State, Table
 
 
 class Buffer:
-    """`generation` is another after each clear, and for each buffer that has had the name.
+    """`generation` is another after each clear and restore, and for each buffer that has had the name.
 
     `made_by` is the request that gave it its name.
     """
@@ -87,30 +87,42 @@ class Buffer:
         if self.table:
             self.table.clear()
 
+    def go_back(self, generation: int, made_by: RequestId) -> None:
+        """For one that was just restored."""
+        self.generation, self.made_by = generation, made_by
+        if self.table:
+            self.table.go_back(generation)
+
     def pack(self, schema: Schema, values: dict[str, Any]) -> Chunk:
         """Does for a plain client what ours does itself."""
         if self._packer is None or self._packer.schema is not schema:
             self._packer = Packer(schema)
         return self._packer.pack_chunk(values)
 
-    def get(self, ids: Array, limit: int) -> Rows:
+    def numbers_of(self, ids: Array) -> Array:
+        check_row_count(len(ids))
         gone = ~self.table.holds(ids - self.base) if self.table else np.ones(len(ids), bool)
         if gone.any():
             raise NotFound(f"buffer '{self.name}' holds no row with id {ids[gone][0]}; it may have been evicted")
-        self._check_reply_size(len(ids), limit)
-        return self._read(ids - self.base, limit)
+        return ids - self.base
 
-    def at(self, positions: Array | slice, limit: int) -> Rows:
+    def numbers_at(self, positions: Array | slice) -> Array:
         size = self.size
         if isinstance(positions, slice):
             chosen = range(size)[positions]
-            self._check_reply_size(len(chosen), limit)
+            check_row_count(len(chosen))
             positions = np.arange(len(chosen)) * (chosen.step if len(chosen) > 1 else 1) + chosen.start
-        self._check_reply_size(len(positions), limit)
+        check_row_count(len(positions))
         outside = (positions < -size) | (positions >= size)
         if outside.any():
             raise NotFound(f"buffer '{self.name}' has {size} rows, so none at position {positions[outside][0]}")
-        return self._read(self.table.numbers_at(positions % max(size, 1)) if self.table else positions, limit)
+        return self.table.numbers_at(positions % max(size, 1)) if self.table else positions
+
+    def read(self, numbers: Array, limit: int) -> Rows:
+        if self.table is None:
+            return {"schema": None, "columns": np.zeros(0, np.uint8), "blocks": [], "per_row": {"ids": numbers}}
+        check_reply_size(len(numbers), len(numbers) * self.table.store.schema.raw_bytes, limit)
+        return self.table.read(numbers, limit)
 
     def nearest_row(self, row_id: int) -> tuple[int, int | None, int | None]:
         """The id of the first row from that one on, or of the newest, and those of its neighbours in its stream."""
@@ -142,8 +154,12 @@ class Buffer:
             "unacknowledged": None,
             "first_id": self.base + (table.numbers_at(np.zeros(1, np.int64)).item() if table else 0),
             "max_priority": (table.max_priority if table else 1.0) if settings.has_priorities else None,
-            "bytes": {"stored": store.stored_bytes if store else 0, "raw": store.raw_bytes if store else 0},
-            "blocks": sum(pool.blocks for pool in store.pools) if store else 0,
+            "bytes": {
+                "stored": store.stored_bytes if store else 0,
+                "raw": store.raw_bytes if store else 0,
+                "in_files": store.file_bytes if store else 0,
+            },
+            "blocks": store.blocks if store else 0,
             "counters": self.counters,
             **(table.describe() if table else {}),
         }
@@ -162,11 +178,3 @@ class Buffer:
         self.receipts.restore(state["receipts"])
         if self.table and state["table"]:
             self.table.restore(state["table"])
-
-    def _check_reply_size(self, rows: int, limit: int) -> None:
-        check_reply_size(rows, rows * self.schema.raw_bytes if self.schema else 0, limit)
-
-    def _read(self, numbers: Array, limit: int) -> Rows:
-        if self.table is None:
-            return {"schema": None, "columns": np.zeros(0, np.uint8), "blocks": [], "per_row": {"ids": numbers}}
-        return self.table.read(numbers, limit)

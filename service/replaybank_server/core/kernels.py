@@ -43,17 +43,22 @@ Bools = Annotated[Array, reads("?")]
 BoolsOut = Annotated[Array, writes("?")]
 
 
-def kernel(function: Function) -> Function:
+def kernel(function: Function, releases_gil: bool = False) -> Function:
     """Compiled once, for exactly the types that its arguments are annotated with, by `warm_up` or at its first call."""
-    compiled = functools.cache(lambda: _compile(function))
+    compiled = functools.cache(lambda: _compile(function, releases_gil))
     _unloaded.append(compiled)
     return cast(Function, lambda *values: compiled()(*values))
 
 
-def _compile(function: Any) -> Any:
+def threaded_kernel(function: Function) -> Function:
+    """A kernel beside which the event loop goes on."""
+    return kernel(function, releases_gil=True)
+
+
+def _compile(function: Any, releases_gil: bool) -> Any:
     hints = [hint for name, hint in function.__annotations__.items() if name != "return"]
     arguments = tuple(get_args(hint)[1] if get_args(hint) else _SCALARS[hint] for hint in hints)
-    options = {"error_model": "numpy", "no_cfunc_wrapper": True}
+    options = {"error_model": "numpy", "no_cfunc_wrapper": True, "nogil": releases_gil}
     try:
         return numba.njit([arguments], cache=True, **options)(function)
     except (RuntimeError, OSError):  # No cache directory is writable, or its disk is full.
@@ -104,6 +109,17 @@ def same_bytes(typing: Any, one: Any, one_at: Any, other: Any, other_at: Any, si
         return builder.icmp_signed("==", builder.call(memcmp, [*starts, values[4]]), ir.IntType(32)(0))
 
     return flag(one, i8, other, i8, i8), generate
+
+
+@intrinsic
+def word_at(typing: Any, array: Any, at: Any) -> Any:
+    """The uint32 at a byte offset, unchecked and unaligned."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        address = _byte_at(context, builder, array, values[0], values[1])
+        return builder.load(builder.bitcast(address, ir.IntType(32).as_pointer()), align=1)
+
+    return types.uint32(array, i8), generate
 
 
 @intrinsic

@@ -111,11 +111,6 @@ class Settings(_Frozen):
     def has_priorities(self) -> bool:
         return self.kind == "prioritized"
 
-    @property
-    def layout(self) -> tuple[Any, ...]:
-        """The settings that a table cannot change without being built again."""
-        return self.capacity, self.max_bytes, self.roles or None
-
     def rows_needed_for(self, batch_size: int) -> int:
         return self.min_size or min(batch_size, self.capacity)
 

@@ -1,1 +1,1 @@
-"""The data directory: logs, snapshots, checkpoints and recovery. docs/storage-format.md has the format."""
+"""Buffers on the disk: their journals, snapshots and recovery. docs/storage-format.md has the format."""

@@ -17,7 +17,7 @@ from ..core.kernels import Bytes, BytesOut, Ints, copy_bytes, kernel
 from ..core.receipts import RequestId
 from ..core.selectors.prioritized import with_defaults
 from ..core.tables.table import Table
-from .records import Kind, Records, record
+from .files.records import Kind, Records, record
 
 _NUMBERS = ("first", "rows", "head", "writer", "sequence")
 # `max_priority` is here because the updates that raise it are not logged.

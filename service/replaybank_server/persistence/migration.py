@@ -1,9 +1,10 @@
 """Records of storage format 1, as those of today's.
 
-No file is rewritten, so nothing can be lost on the way. The next change opens a segment in today's format, and the
-old ones go when their rows have. Appends and checkpoints are the same in both.
+No file is rewritten, so nothing can be lost on the way. The next change opens a segment in today's format. Appends and
+checkpoints are laid out alike in both, but in format 1 a chunk carries its blocks, which recovery copies into files.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from replaybank.protocol import wire
 from replaybank.protocol.arrays import NO_NUMBERS
 from replaybank.protocol.errors import InvalidRequest
 from replaybank.protocol.messages import Blocks, Rows
+from replaybank.protocol.rows.chunk import Chunk
 from replaybank.protocol.rows.packer import Packer
 from replaybank.protocol.rows.replies import decode_rows
 from replaybank.protocol.schema.schema import Schema, decode_schema
@@ -19,7 +21,7 @@ from replaybank.protocol.schema.schema import Schema, decode_schema
 from ..core.receipts import RequestId
 from ..core.tables.queue import QueueTable
 from ..core.tables.table import State, Table
-from .records import Kind
+from .files.records import Kind
 
 
 def upgrade(kind: int, message: State, table: Table | None) -> tuple[int, State]:
@@ -50,9 +52,17 @@ def upgrade(kind: int, message: State, table: Table | None) -> tuple[int, State]
     return kind, message
 
 
+def place_asides(table: State, place: Callable[[Chunk], Chunk]) -> None:
+    """Those in the upgraded state of a queue."""
+    leased = [part for _, (_, aside, _, _) in table.get("leases", []) for part in aside]
+    for part in (*table.get("returned", []), *leased):
+        part[1] = place(Chunk.from_message(part[1])).to_message()
+
+
 def _schema(encoded: bytes) -> bytes:
-    """Format 1 does not say how fields are cut, and went by the rule that new schemas still follow."""
-    return Schema.parse(wire.unpack(encoded)).encoded
+    """Format 1 does not say how fields are cut. It cut only those of uint8, by the rule that new schemas follow."""
+    schema = Schema.parse(wire.unpack(encoded))
+    return schema.uncut([name for name, field in schema.fields.items() if field.dtype != np.uint8]).encoded
 
 
 def _chunk(packed: State) -> State:
@@ -70,7 +80,7 @@ def _identity(identity: State) -> State:
 def _tally(tally: State) -> State:
     counted = {name: count for name, count in tally["counters"].items() if name not in ("appended", "evicted")}
     # The first release charged every step to the ratio, and compared no observations.
-    return tally | {"warm_up": 0, "chaining": (), "counted": counted, "notes": {}}
+    return tally | {"warm_up": 0, "chaining": (), "counted": counted, "notes": {}, "generator": None}
 
 
 def _state(state: State, base: int) -> State:

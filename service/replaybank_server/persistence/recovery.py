@@ -1,15 +1,15 @@
-"""A buffer from its directory: the snapshot if there is one, then the log, then the checkpoint's priorities."""
+"""A buffer from its directory: the compacted rows if there are any, then the log, then the checkpoint's priorities."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
 from pydantic import ValidationError
 
 from replaybank.protocol.arrays import Array
-from replaybank.protocol.errors import InvalidRequest
+from replaybank.protocol.blocks.table import BlockTable
+from replaybank.protocol.errors import InvalidRequest, OutOfSpace
 from replaybank.protocol.rows.chunk import Chunk
 from replaybank.protocol.schema.schema import decode_schema
 
@@ -18,33 +18,43 @@ from ..core.buffer import Buffer
 from ..core.receipts import RequestId
 from ..core.settings import Settings
 from ..core.storage.grouping import group_by_stream
-from ..core.storage.inspection import check_structure
+from ..core.storage.inspection import check_carried, check_extents, check_placed
 from ..core.tables.queue import QueueTable, Taking
 from ..core.tables.ring import RingTable
 from ..core.tables.table import State, Table
 from . import migration
 from .appends import join_appends
+from .compaction import CHECKPOINT, COMPACTED
+from .files.blocks import SUFFIX
+from .files.log import Log, first_message
+from .files.records import FORMAT, Damage, Kind, Records, numbered, read_records, sync_descriptor, sync_path
 from .journal import Journal
-from .log import Log, first_message, numbered
-from .records import FORMAT, Damage, Kind, Records, read_records
-from .snapshot import CHECKPOINT
+from .maintenance import Maintenance
+from .placing import place_blocks
 
 # Appends are moved ahead of any record but these, which change what they do or, like a return, hold their sum so far.
-_BARRIERS = (Kind.START, Kind.SETTINGS, Kind.CLEAR, Kind.RETURNS, Kind.RELEASE)
+_BARRIERS = (Kind.START, Kind.SETTINGS, Kind.CLEAR, Kind.RETURNS, Kind.RELEASE, Kind.MOVED, Kind.RESTORED)
 _LEARNERS_KINDS = (Kind.TAKE, Kind.KEEP_ONLY, Kind.ACKNOWLEDGE)
 
 SomeTable = TypeVar("SomeTable", bound=Table)
 
 
 class Replay:
-    """Applies records to a buffer, which the first of them makes."""
+    """Applies records to a buffer, which the first of them makes.
 
-    def __init__(self, quota: Quota) -> None:
+    A buffer that is not durable only gets its settings, unless its rows were put there to be `read_back`.
+    """
+
+    def __init__(self, quota: Quota, log: Log, *, read_back: bool = False) -> None:
+        self.log = log
+        self.has_copied_blocks = False  # Out of records in format 1.
+        self._read_back = read_back
         self.buffer: Buffer | None = None
         self.starts: dict[int, tuple[int, int]] = {}
         self.first_known = 0  # Rows before this one are in no file.
         self.format = FORMAT  # Of the file that is being read.
         self._quota = quota
+        self._skips_rows = False
 
     @property
     def table(self) -> Table:
@@ -54,6 +64,11 @@ class Replay:
 
     def apply(self, records: Records, *, last_segment: bool) -> None:
         """A queue's learners are replayed only in the last segment, whose start has all that they did before."""
+        if self.buffer is None and len(records.kinds) and not self._read_back:
+            self._skips_rows = not self._is_durable(records)
+        if self._skips_rows:
+            self.apply_settings(records)
+            return
         barriers = _BARRIERS + _LEARNERS_KINDS if last_segment else _BARRIERS
         start = 0
         for barrier in np.flatnonzero(np.isin(records.kinds, barriers)).tolist():
@@ -61,6 +76,12 @@ class Replay:
             self.apply_message(records, barrier)
             start = barrier + 1
         self._apply_stretch(records, start, len(records.kinds))
+
+    def apply_settings(self, records: Records) -> None:
+        for index in np.flatnonzero(np.isin(records.kinds, (Kind.START, Kind.SETTINGS))).tolist():
+            self.apply_message(records, index, only_settings=True)
+            if records.kinds[index] == Kind.START:
+                self.starts[int(records.path.stem)] = 0, 0
 
     def apply_message(self, records: Records, index: int, *, only_settings: bool = False) -> None:
         with _blaming(records, index):
@@ -88,8 +109,15 @@ class Replay:
         if number != self.table.store.end:
             raise InvalidRequest(f"row {number} follows row {self.table.store.end - 1}")
 
-    def pass_gap_in_snapshot(self, number: int) -> None:
-        self.skip_to(number)  # The rows between were evicted while the snapshot was written.
+    def pass_gap_in_copy(self, number: int) -> None:
+        self.skip_to(number)  # The rows between were evicted while the others were copied.
+
+    def _is_durable(self, records: Records) -> bool:
+        """Every file begins with the settings."""
+        with _blaming(records, 0):
+            message = records.message(0)
+            identity = message["content"]["identity"] if records.kinds[0] == Kind.START else message
+            return identity["settings"]["durable"]
 
     def _apply_stretch(self, records: Records, start: int, stop: int) -> None:
         """Between barriers: all the appends as one, then the other changes in order, and then the last tally."""
@@ -100,7 +128,9 @@ class Replay:
         if len(appends):
             with _blaming(records, appends[0]):
                 self._append(records, appends)
-        for index in np.flatnonzero(~np.isin(kinds, (Kind.APPEND, Kind.TALLY, *_LEARNERS_KINDS))).tolist():
+        for index in np.flatnonzero(
+            ~np.isin(kinds, (Kind.APPEND, Kind.TALLY, Kind.WRITTEN, *_LEARNERS_KINDS))
+        ).tolist():
             self.apply_message(records, start + index)
         if len(tallies):
             self.apply_message(records, tallies[-1])
@@ -131,6 +161,13 @@ class Replay:
             case Kind.OVERWRITE:
                 self.table.store.overwrite(message["ids"], self._admitted(Chunk.from_message(message["packed"])))
                 self.table.restore_counted(message["counted"])
+            case Kind.MOVED if pool := self.table.store.pool_of(message["frame_bytes"]):
+                check_extents(moved := BlockTable.from_message(message["blocks"]))
+                if message["places"].shape != moved.entries.shape or (message["places"] < 0).any():
+                    raise InvalidRequest("blocks are moved to no place")
+                pool.move(moved, message["places"].astype(np.int64))
+            case Kind.RESTORED if self.buffer:
+                self.buffer.go_back(message["generation"], RequestId(*message["made_by"]))
             case Kind.RETURNS:
                 self.table.store.streams.set_returns(message["lasts"], message["returns"])
             case Kind.RELEASE:
@@ -145,7 +182,7 @@ class Replay:
                 self._expect(QueueTable).acknowledge(message["learner"], message["sequence"], message["how"])
             case Kind.ROWS:
                 if message["first"] > self.table.store.end:
-                    self.pass_gap_in_snapshot(message["first"])
+                    self.pass_gap_in_copy(message["first"])
                 self.reach(message["first"])
                 self.table.restore_rows(self._admitted(Chunk.from_message(message["packed"])), message)
             case Kind.PRIORITIES:
@@ -167,7 +204,11 @@ class Replay:
         return table
 
     def _admitted(self, chunk: Chunk) -> Chunk:
-        check_structure(chunk)
+        if self.format == 1 and chunk.blocks:
+            check_carried(chunk)
+            self.has_copied_blocks = True
+            chunk = place_blocks(self.table.store, chunk, self.log.blocks.write)
+        check_placed(chunk)
         self._quota.check_pools(self.table.store, chunk)
         return chunk
 
@@ -175,7 +216,7 @@ class Replay:
         settings, made_by = Settings.model_validate(identity["settings"]), RequestId(*identity["made_by"])
         if self.buffer is None:
             # Without its rows a buffer counts from 0 again, and must not give the old ids to new rows.
-            base = identity["base"] if settings.durable else None
+            base = identity["base"] if settings.durable or self._read_back else None
             self.buffer = Buffer(identity["name"], settings, made_by, base)
         buffer = self.buffer
         buffer.made_by = made_by
@@ -194,6 +235,8 @@ class Replay:
             if is_first:
                 self.skip_to(end)
             self.reach(end)
+            if self.format == 1 and buffer.table:
+                migration.place_asides(state["table"], self._admitted)
         if state:
             buffer.restore(state)
 
@@ -207,26 +250,60 @@ def _blaming(records: Records, index: int) -> Iterator[None]:
         raise records.damage(index, f"a record makes no sense ({error})") from None
 
 
-def recover(directory: Path, replay: Replay) -> Journal | None:
+def recover(replay: Replay) -> Maintenance | None:
     """Raises `Damage` with every file as it was. None if the buffer's creation was never finished."""
-    log, snapshots = Log(directory), numbered(directory, ".snapshot")
-    if snapshots:
-        first_message(snapshots[-1], Kind.SETTINGS)
-        for records in read_records(snapshots[-1]):
+    log = replay.log
+    log.blocks.open_existing()
+    existing = set(log.blocks.files)
+    try:
+        if not _replay_files(replay):
+            return None
+        _require_blocks(replay)
+        for file in set(log.blocks.files) - existing:
+            sync_descriptor(file.descriptor)
+            sync_path(log.directory)
+    except BaseException as error:
+        for file in set(log.blocks.files) - existing:
+            (log.directory / file.name).unlink()
+        if isinstance(error, OSError) and replay.has_copied_blocks:
+            raise OutOfSpace(
+                f"its frames are to be copied out of the log of an earlier release, and that failed: {error.strerror}. "
+                f"Its files are unchanged: make as much room as {log.directory} takes, and start the server again"
+            ) from None
+        raise
+    for leftover in (*numbered(log.directory, COMPACTED)[:-1], *log.directory.glob("*.partial")):
+        leftover.unlink()
+    log.reopen()
+    assert replay.buffer is not None
+    return Maintenance(Journal(replay.buffer, log, replay.starts), is_outdated=replay.has_copied_blocks)
+
+
+def _replay_files(replay: Replay) -> bool:
+    log, directory = replay.log, replay.log.directory
+    compacted = numbered(directory, COMPACTED)
+    if compacted:
+        first_message(compacted[-1], Kind.SETTINGS)
+        for records in read_records(compacted[-1]):
             replay.apply(records, last_segment=False)
-    for records, last_segment in log.read(int(snapshots[-1].stem) if snapshots else 0):
+    for records, last_segment in log.read(int(compacted[-1].stem) if compacted else 0):
         replay.apply(records, last_segment=last_segment)
     if not log.sizes:
-        if any(path.suffix != ".new" for path in directory.iterdir()):
+        if any(path.suffix not in (".new", SUFFIX) for path in directory.iterdir()):
             raise Damage(directory, 0, "its log is missing")
-        return None
-    assert replay.buffer is not None
-    if replay.first_known > replay.starts[log.number][0] and not snapshots:
+        return False
+    if replay.first_known > replay.starts[log.number][0] and not compacted:
         raise Damage(directory / f"{min(log.sizes) - 1:010}.log", 0, "the segment is missing")
     if (directory / CHECKPOINT).exists():
         for records in read_records(directory / CHECKPOINT):
             replay.apply(records, last_segment=False)
-    for leftover in (*snapshots[:-1], *directory.glob("*.partial")):
-        leftover.unlink()
-    log.reopen()
-    return Journal(replay.buffer, log, replay.starts, is_outdated=replay.format != FORMAT)
+    return True
+
+
+def _require_blocks(replay: Replay) -> None:
+    """Their bytes are checked whenever they are read."""
+    if replay.buffer and (table := replay.buffer.table):
+        if table.max_bytes and replay.format != 1:  # A full disk may have kept the last eviction out of the log.
+            table.evict_to(table.store.head_within(table.max_bytes))
+        for pool in table.store.pools:
+            for extents in pool.all_extents():
+                replay.log.blocks.shelf(pool.group.frame_bytes).require_present(extents)

@@ -22,9 +22,10 @@ from ..core.storage.breaks import Marked, mark_breaks
 from ..core.storage.grouping import Grouping, group_by_stream
 from ..core.tables.kinds import table_type
 from ..core.tables.table import SampleRequest, Table
-from ..persistence.journal import Journal
-from ..persistence.log import MAX_UNSYNCED_BYTES
+from ..persistence.maintenance import Maintenance
+from .block_replies import load_blocks
 from .deliveries import Deliveries, Turn
+from .disk_tasks import DiskTasks
 from .waiters import Caller, Waiters
 
 logger = logging.getLogger("replaybank")
@@ -35,13 +36,15 @@ class BufferService(ABC):
 
     takes_whole_appends = False  # Otherwise, of more rows than fit, the last stay.
 
-    def __init__(self, journal: Journal, quota: Quota) -> None:
-        self.buffer = journal.buffer
-        self.journal = journal
+    def __init__(self, maintenance: Maintenance, quota: Quota, disk_tasks: DiskTasks) -> None:
+        self.maintenance = maintenance
+        self.journal = maintenance.journal
+        self.buffer = self.journal.buffer
         self.quota = quota
         self.waiters = Waiters(quota.holder)
         self.history = History(self.buffer)
         self.tickets = 0  # Writers that were dealt to shards.
+        self._disk_tasks = disk_tasks
         self._deliveries = Deliveries()
         self._timed_out: deque[SampleRequest] = deque(maxlen=16)  # Since the last append. They may well ask again.
 
@@ -61,7 +64,7 @@ class BufferService(ABC):
     def end_streams(self, names: Array) -> None:
         """No more steps follow in these streams, or only after a cut."""
 
-    def sample_share(self, request: SampleRequest, share: Share, caller: Caller) -> ShardReport:
+    async def sample_share(self, request: SampleRequest, share: Share, caller: Caller) -> ShardReport:
         raise InvalidRequest(f"buffer '{self.buffer.name}' is no shard")
 
     def update_priorities(
@@ -93,7 +96,9 @@ class BufferService(ABC):
         def obstacle() -> str | None:
             return self._why_not_append() if buffer.receipts.new_rows(request, rows, counts_rows) else None
 
-        may_be_held = (buffer.table and buffer.table.why_not_append()) or self.journal.log.unsynced > MAX_UNSYNCED_BYTES
+        may_be_held = (
+            buffer.table and buffer.table.why_not_append()
+        ) or self.journal.log.written > self.maintenance.hurry_at
         if may_be_held and obstacle():
             admit_rows(buffer, chunk, may_hold_nan)  # So that a bad request is not kept waiting.
             await self.waiters.until_clear("append", None, obstacle, caller)
@@ -103,6 +108,13 @@ class BufferService(ABC):
         else:
             first, count = buffer.receipts.latest[request.sender].result
         return {"first_id": buffer.base + first, "count": count}
+
+    async def read(self, numbers: Array, limit: int, caller: Caller) -> Rows:
+        if self.buffer.schema:
+            caller.check_room_for(len(numbers), self.buffer.schema)
+        rows = self.buffer.read(numbers, limit)
+        await self._load_blocks(rows, caller)
+        return rows
 
     def resume(self, settings: Settings, schema: Schema | None) -> None:
         """For settings under which the table, if there is one, stays as it is."""
@@ -128,8 +140,8 @@ class BufferService(ABC):
             raise Conflict(f"buffer '{buffer.name}' has field '{name}' as {stored.get(name)}, not {asked.get(name)}")
         if buffer.table is None:
             self.quota.check_new(settings, schema)
-        elif settings.layout != buffer.settings.layout:
-            self.quota.design(settings, buffer.table.store.schema, buffer.table.store.block_bytes)
+        elif settings.describe() != buffer.settings.describe():
+            self.quota.design(settings, buffer.table.store.schema, buffer.table.store.index_bytes)
 
     def clear(self, request: RequestId) -> None:
         if self.buffer.receipts.find(request):
@@ -155,10 +167,11 @@ class BufferService(ABC):
         self.history.note()
         self.buffer.receipts.expire()
         self.quota.settle(self.buffer.table)
+        self._disk_tasks.start(self.maintenance, self.waiters)
 
     def describe(self) -> Info:
         info = self.buffer.describe()
-        info["bytes"] |= {"disk": self.journal.disk_bytes, "unsynced": self.journal.log.unsynced}
+        info["bytes"] |= {"disk": self.maintenance.disk_bytes, "unsynced": self.maintenance.unsynced_bytes}
         return info | {"rates": self.history.rates(), "waiting": self.waiters.describe()}
 
     @abstractmethod
@@ -190,7 +203,16 @@ class BufferService(ABC):
     def _why_not_append(self) -> str | None:
         """The table never holds writers back while a learner lacks rows, so both sides cannot wait at once."""
         reason = self.buffer.table and self.buffer.table.why_not_append()
-        return reason if reason and not self._starved() else self.journal.log.why_not_write()
+        return reason if reason and not self._starved() else self._why_not_write()
+
+    def _why_not_write(self) -> str | None:
+        if self.journal.log.written > self.maintenance.hurry_at:
+            self._disk_tasks.start(self.maintenance, self.waiters)
+        return self.maintenance.why_not_write()
+
+    async def _load_blocks(self, rows: Rows, caller: Caller) -> None:
+        if rows["blocks"]:
+            await load_blocks(rows, self.journal.log, self.buffer.name, caller)
 
     def _make_room(self) -> None:
         """For an append that the table had no room for, and that goes ahead for the starved."""
@@ -206,6 +228,8 @@ class BufferService(ABC):
                 self._release_streams(table, grouping)
             marked = mark_breaks(table.store, chunk, grouping)
             chunk = marked.chunk
+        if chunk.blocks:
+            chunk = self.journal.write_blocks(table.store, chunk)
         if was_held:
             self._make_room()
         first = table.store.end

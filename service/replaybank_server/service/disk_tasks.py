@@ -2,14 +2,18 @@
 
 import asyncio
 import logging
-from typing import Protocol
+from collections.abc import Coroutine
+from typing import Any, Protocol, TypeVar
 
 from replaybank.protocol.errors import OutOfSpace
 
-from ..persistence.log import Log
+from ..persistence.files.disk import is_lack_of_room
+from ..persistence.files.log import Log
 from .waiters import Waiters
 
 logger = logging.getLogger("replaybank")
+
+Result = TypeVar("Result")
 
 
 class LogOwner(Protocol):
@@ -23,17 +27,23 @@ class LogOwner(Protocol):
 
 class DiskTasks:
     def __init__(self) -> None:
-        self._tasks: dict[LogOwner, asyncio.Task[None]] = {}
+        self._tasks: dict[LogOwner, asyncio.Task[Any]] = {}
         self._failing: set[LogOwner] = set()
 
     def start(self, owner: LogOwner, waiters: Waiters, *, closing: bool = False) -> None:
+        if owner not in self._tasks and (owner.is_behind or owner in self._failing):
+            self.run_alone(owner, waiters, self._run(owner, closing=closing))
+
+    def run_alone(self, owner: LogOwner, waiters: Waiters, work: Coroutine[Any, Any, Result]) -> asyncio.Task[Result]:
+        """For an owner that is idle."""
+
         def done(task: object) -> None:
             del self._tasks[owner]
             waiters.wake()  # They may have waited for the disk.
 
-        if owner not in self._tasks and (owner.is_behind or owner in self._failing):
-            self._tasks[owner] = asyncio.create_task(self._run(owner, closing=closing))
-            self._tasks[owner].add_done_callback(done)
+        task = self._tasks[owner] = asyncio.create_task(work)
+        task.add_done_callback(done)
+        return task
 
     async def until_idle(self, owner: LogOwner) -> None:
         while owner in self._tasks:
@@ -47,14 +57,21 @@ class DiskTasks:
         if task := self._tasks.get(owner):
             task.cancel()
 
-    async def finish(self, owners: list[LogOwner]) -> None:
-        """Puts everything on the disk, for a shutdown."""
+    async def finish(self, owners: list[LogOwner]) -> list[LogOwner]:
+        """Puts everything on the disk, for a shutdown. Returns the owners for which that failed."""
         await asyncio.gather(*self._tasks.values(), return_exceptions=True)
         await asyncio.gather(*(self._run(owner, closing=True) for owner in owners))
+        return [owner for owner in owners if owner in self._failing]
 
     async def _run(self, owner: LogOwner, *, closing: bool = False) -> None:
         try:
-            await owner.keep_up(closing=closing)
+            try:
+                await owner.keep_up(closing=closing)
+            except OSError as error:
+                if not is_lack_of_room(error):
+                    raise
+                owner.log.disk.use_reserve()
+                await owner.keep_up(closing=closing)
             self._failing.discard(owner)
         except Exception as error:
             if owner not in self._failing:

@@ -3,6 +3,8 @@
 from contextlib import suppress
 from typing import cast
 
+import numpy as np
+
 from replaybank.protocol.errors import Conflict, InvalidRequest, OutOfSpace
 from replaybank.protocol.limits import MAX_READERS
 from replaybank.protocol.messages import Info, Rows
@@ -26,20 +28,12 @@ class QueueService(BufferService):
         """Asking for a batch acknowledges the one before."""
         if turn.in_flight:
             raise InvalidRequest(f"buffer '{self.buffer.name}' is a queue, so it has no prefetch: open it again")
-        if self._why_not_sample(request, turn):
-            self._acknowledge(turn.learner, turn.sequence - 1, "done")
-            await self._wait_to_sample(request, turn, caller)
-        table = self.table
-        assert table is not None
-        caller.check_room(request.batch_size * table.store.schema.raw_bytes)
-        if lease := self._repeated(table, turn):
-            rows = table.read_lease(lease, request.reply_limit)
-        else:
-            taking = table.plan_take(request.batch_size, request.options.get("min_version"))
-            rows = table.read_taken(taking, request.reply_limit)
-            self.journal.write_take(taking, turn.learner, turn.sequence)
-            table.take(taking, turn.learner, turn.sequence)
-            self.history.note_batch(rows["per_row"]["ids"], table.store.end)
+        rows = None
+        while rows is None:
+            if self._why_not_sample(request, turn):
+                self._acknowledge(turn.learner, turn.sequence - 1, "done")
+                await self._wait_to_sample(request, turn, caller)
+            rows = await self._take(request, caller, turn)
         rows["generation"], rows["leased"] = self.buffer.generation, True
         self.waiters.wake()
         return rows
@@ -70,6 +64,30 @@ class QueueService(BufferService):
         if table := self.table:
             return None if self._repeated(table, turn) else table.why_too_few(request)
         return self._why_not_sample_yet(request)
+
+    async def _take(self, request: SampleRequest, caller: Caller, turn: Turn) -> Rows | None:
+        """Rows leave the line only once their blocks are read. None if the line has changed meanwhile."""
+        table, bound = self.table, request.options.get("min_version")
+        assert table is not None
+        caller.check_room_for(request.batch_size, table.store.schema)
+        if lease := self._repeated(table, turn):
+            rows = table.read_lease(lease, request.reply_limit)
+            await self._load_blocks(rows, caller)
+            return rows
+        taking = table.plan_take(request.batch_size, bound)
+        rows = table.read_taken(taking, request.reply_limit)
+        if rows["blocks"]:
+            await self._load_blocks(rows, caller)
+            self.waiters.require_open()
+            if self._why_not_sample(request, turn) or self._repeated(table, turn):
+                return None
+            read, taking = taking.numbers, table.plan_take(request.batch_size, bound)
+            if not np.array_equal(read, taking.numbers):
+                return None
+        self.journal.write_take(taking, turn.learner, turn.sequence)
+        table.take(taking, turn.learner, turn.sequence)
+        self.history.note_batch(rows["per_row"]["ids"], table.store.end)
+        return rows
 
     def _repeated(self, table: QueueTable, turn: Turn) -> Lease | None:
         """The batch that this request got before. None if it is new, and there is room for it."""

@@ -1,68 +1,44 @@
-"""Giving a buffer another capacity, max_bytes or roles.
+"""Putting another table in a buffer's place: one with a new capacity or new roles, or one from a snapshot.
 
-Its rows are written to a new folder under the new settings, and recovered from there. So they are never in memory
-twice, and after a crash the buffer is whole under either the old settings or the new.
+It is written to a new folder and recovered from there, after the old one has let its memory go. So the rows are never
+in memory twice, and after a crash the buffer is the old one or the new one, whole. Blocks stay in the files they have.
 """
 
 import asyncio
-from contextlib import suppress
+import shutil
 from pathlib import Path
 
 from replaybank.protocol.errors import OutOfSpace
 
 from ..core.budget import Budget, Quota
-from ..core.buffer import Buffer
-from ..core.settings import Settings
-from ..persistence.directory import DataDirectory
-from ..persistence.journal import Journal, write_copy
-from ..persistence.log import Log
+from ..core.tables.kinds import Design
+from ..persistence.files.directory import DataDirectory
+from ..persistence.files.log import Log
+from ..persistence.journal import Journal
+from ..persistence.maintenance import Maintenance, write_copy
 from ..persistence.recovery import Replay, recover
 
 
-class Rebuild:
-    """Nobody else may use the buffer until `run` has ended. `journal` is then the one to serve, old or new, if any."""
+async def write_under(design: Design, old: Journal, draft: Path) -> None:
+    """Nobody else may use the buffer meanwhile. Rows that the design has no slots for are left out."""
+    copy = await asyncio.to_thread(old.buffer.copy_for, design)
+    assert copy.table is not None
+    first = copy.table.store.end - design.slots
+    try:
+        await write_copy(copy, old.log, draft, first)
+    except OutOfSpace:  # A smaller buffer is a way out of a full disk.
+        await asyncio.to_thread(shutil.rmtree, draft, ignore_errors=True)
+        old.log.disk.use_reserve()
+        await write_copy(copy, old.log, draft, first)
+    finally:
+        copy.table = None
 
-    def __init__(self, journal: Journal, quota: Quota, settings: Settings, data: DataDirectory) -> None:
-        """Raises if the buffer cannot have the settings."""
-        table = journal.buffer.table
-        assert table is not None
-        table.prepare_for(settings)
-        self._design = quota.design(settings, table.store.schema, table.store.block_bytes)
-        quota.hold(self._design.bytes_with(table.store.block_bytes))
-        self.journal: Journal | None = journal
-        self._limit = quota.budget.limit
-        self._data = data
 
-    async def run(self) -> None:
-        assert self.journal is not None
-        old, settings = self.journal, self._design.settings
-        with self._data.draft(old.buffer.name) as draft:
-            copy = await asyncio.to_thread(old.buffer.copy_for, self._design)
-            copy.settings = settings.model_copy(update={"durable": True})
-            await write_copy(copy, draft)
-            copy.settings = settings
-            if settings.durable:
-                folder = self._data.commit(draft)
-                self._let_go(old, copy)
-                self.journal = await self._load(folder, copy.name)
-            else:  # The rows only pass through the draft, and a log without them takes the name.
-                journal = Journal(copy, Log(self._data.new_folder("buffers", copy.name)), {})
-                self._let_go(old, copy)
-                loaded = await self._load(draft, copy.name)
-                loaded.log.close()
-                loaded.buffer.retune(settings)
-                journal.buffer = loaded.buffer
-                self.journal = journal
-
-    def _let_go(self, old: Journal, copy: Buffer) -> None:
-        """Frees the rows, which the two share. From here on there is no way back."""
-        self.journal = None
-        old.buffer.table = copy.table = None
-        old.log.close()
-        with suppress(OutOfSpace):  # The next start removes it.
-            self._data.discard(old.log.directory)
-
-    async def _load(self, folder: Path, name: str) -> Journal:
-        journal = await asyncio.to_thread(recover, folder, Replay(Quota(Budget(self._limit), name)))
-        assert journal is not None
-        return journal
+async def load(data: DataDirectory, folder: Path, name: str, memory_limit: int) -> Maintenance:
+    """The caller has set the memory aside."""
+    await asyncio.to_thread(data.sync_area, "buffers")
+    replay = Replay(Quota(Budget(memory_limit), name), Log(folder, data.disk), read_back=True)
+    maintenance = await asyncio.to_thread(recover, replay)
+    assert maintenance is not None
+    maintenance.journal.buffer.name = name
+    return maintenance

@@ -7,7 +7,7 @@ from typing import Any, cast
 import numpy as np
 
 from replaybank.protocol.arrays import Array
-from replaybank.protocol.errors import InvalidRequest, OutOfSpace
+from replaybank.protocol.errors import Damaged, InvalidRequest, OutOfSpace
 from replaybank.protocol.messages import Applied, Rows, ShardReport, Share
 from replaybank.protocol.rows.chunk import Chunk
 
@@ -19,9 +19,10 @@ from ..core.stats.histograms import priority_histogram
 from ..core.storage.store import Store
 from ..core.tables.ring import RingTable
 from ..core.tables.table import SampleRequest
-from ..persistence.journal import Journal
+from ..persistence.maintenance import Maintenance
 from .buffer_service import BufferService
 from .deliveries import Turn
+from .disk_tasks import DiskTasks
 from .update_order import UpdateOrder
 from .waiters import Caller
 
@@ -30,8 +31,8 @@ SILENT_SECONDS = 30
 
 
 class RingService(BufferService):
-    def __init__(self, journal: Journal, quota: Quota) -> None:
-        super().__init__(journal, quota)
+    def __init__(self, maintenance: Maintenance, quota: Quota, disk_tasks: DiskTasks) -> None:
+        super().__init__(maintenance, quota, disk_tasks)
         self._update_order = UpdateOrder()
         self._recent_ends = deque([0], maxlen=SILENT_SECONDS + 1)  # The table's end, at each of the last ticks.
         self._silent_before = 0  # Streams whose newest row lies before this one have been dealt with.
@@ -49,6 +50,8 @@ class RingService(BufferService):
         if turn.learner:
             self._deliveries.note_sent(turn, request.batch_size)
         self.waiters.wake()
+        if rows["blocks"]:
+            await self._load_drawn(rows, caller, turn)
         return rows
 
     def close_learner(self, learner: int, sequence: int) -> None:
@@ -56,7 +59,7 @@ class RingService(BufferService):
             self.table.take_back(unused)
         self.waiters.wake()
 
-    def sample_share(self, request: SampleRequest, share: Share, caller: Caller) -> ShardReport:
+    async def sample_share(self, request: SampleRequest, share: Share, caller: Caller) -> ShardReport:
         """It never waits: whether the shards together have enough is for the client."""
         table, generation = self.table, self.buffer.generation
         RingTable.check_options(self.buffer.settings, request)
@@ -68,7 +71,7 @@ class RingService(BufferService):
         if table and share["generation"] == generation:
             table.raise_max_priority(share["max_priority"])
         count = min(share["count"], request.batch_size) if found.mass else 0
-        return {
+        report: ShardReport = {
             "generation": generation,
             "mass": found.mass,
             "least_mass": found.least_mass,
@@ -77,6 +80,9 @@ class RingService(BufferService):
             "max_priority": table.max_priority if table else 1.0,
             "rows": self._draw(request, count, caller) if count else None,
         }
+        if report["rows"]:
+            await self._load_drawn(report["rows"], caller, Turn())
+        return report
 
     def update_priorities(
         self, ids: Array, priorities: Array, order: tuple[int, int] | None, before: SampleRequest | None = None
@@ -98,7 +104,7 @@ class RingService(BufferService):
         return {"applied": applied, "stale": len(ids) - applied}
 
     async def overwrite(self, ids: Array, chunk: Chunk, caller: Caller) -> Applied:
-        await self.waiters.until_clear("update", None, self.journal.log.why_not_write, caller)
+        await self.waiters.until_clear("update", None, self._why_not_write, caller)
         if (table := self.table) is None:
             raise InvalidRequest(f"buffer '{self.buffer.name}' has no rows yet, so there are none to update")
         store, live = table.store, table.store.holds(ids)
@@ -109,6 +115,9 @@ class RingService(BufferService):
         stale = len(ids) - applied
         counted = {"overwritten": table.counted["overwritten"] + applied, "stale": table.counted["stale"] + stale}
         if applied:
+            if chunk.blocks:
+                ids, chunk = ids[live], self.journal.write_blocks(store, chunk.select(live))
+                live = live[live]
             # Recovery applies appends first, so an id that names no row yet must not reach the log.
             self.journal.write_overwrite(np.where(live, ids, -1), chunk, counted)
             if store.blueprint.reward in chunk.schema.fields and len(store.streams):
@@ -142,11 +151,20 @@ class RingService(BufferService):
     def _draw(self, request: SampleRequest, count: int, caller: Caller) -> Rows:
         table = self.table
         assert table is not None
-        caller.check_room(count * self.buffer.settings.window_length * table.store.schema.raw_bytes)
+        caller.check_room_for(count * self.buffer.settings.window_length, table.store.schema)
         rows = table.draw(request, count)
         rows["generation"] = self.buffer.generation
         self.history.note_batch(rows["per_row"]["ids"], table.store.end)
         return rows
+
+    async def _load_drawn(self, rows: Rows, caller: Caller, turn: Turn) -> None:
+        try:
+            await self._load_blocks(rows, caller)
+        except Damaged:
+            lost = self._deliveries.take_back(turn) if turn.learner else len(rows["per_row"]["ids"])
+            if self.table and rows["generation"] == self.buffer.generation:
+                self.table.take_back(lost)
+            raise
 
     def _end_silent_streams(self, store: Store) -> None:
         self._recent_ends.append(store.end)

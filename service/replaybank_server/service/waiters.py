@@ -9,10 +9,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from replaybank.protocol.errors import ReplayError, Timeout, Unavailable
+from replaybank.protocol.schema.schema import Schema
 
 logger = logging.getLogger("replaybank")
 
 _LOG_SECONDS = 10.0
+_COPIES = 3
 
 # Why a call cannot go ahead now, or None.
 Obstacle = Callable[[], str | None]
@@ -20,12 +22,21 @@ Obstacle = Callable[[], str | None]
 
 @dataclass(slots=True)
 class Caller:
-    """`hung_up` returns when the connection is lost. `waited` is the time spent in earlier requests of this call."""
+    """`hung_up` returns when the connection is lost. `waited` is the time spent in earlier requests of this call.
+
+    One that `takes_pieces` can be sent blocks as they are read. With the disk's `proof` it can read them itself.
+    """
 
     hung_up: Callable[[], Awaitable[Any]]
-    check_room: Callable[[int], None]  # For a reply of so many bytes.
+    check_room: Callable[[int], None]  # For a reply that holds so many bytes of memory.
     timeout: float | None = None
     waited: float = 0.0
+    takes_pieces: bool = False
+    proof: bytes | None = None
+
+    def check_room_for(self, rows: int, schema: Schema) -> None:
+        """Any other format has the rows decoded, and then encoded."""
+        self.check_room(rows * (schema.width if self.takes_pieces else _COPIES * schema.raw_bytes))
 
 
 class _Waiter:
@@ -80,14 +91,17 @@ class Waiters:
                     raise Unavailable("the caller hung up")
                 waiter.woken = asyncio.Future()
                 reason = None if self._dismissal else obstacle()
-            if self._dismissal:
-                raise type(self._dismissal)(str(self._dismissal))
+            self.require_open()
         finally:
             hung_up.cancel()
             del line[waiter]
             if not line:
                 del self._lines[call, condition]
             asyncio.get_running_loop().call_soon(self.wake)
+
+    def require_open(self) -> None:
+        if self._dismissal:
+            raise type(self._dismissal)(str(self._dismissal))
 
     def conditions(self, call: str) -> list[Any]:
         return [condition for waiting_call, condition in self._lines if waiting_call == call]

@@ -1,4 +1,4 @@
-"""Cutting an image field into frames, and putting decoded frames together again."""
+"""Cutting a large field into frames, and putting decoded frames together again."""
 
 import math
 import struct
@@ -52,6 +52,8 @@ class Stack(NamedTuple):
 
     def split(self, values: Array) -> memoryview:
         """The frames of one value or of many, one after another."""
+        if values.dtype != np.uint8:
+            values = values.ravel().view(np.uint8)
         if self.inner == 4:  # The usual case. Shifting whole words is twice as fast as copying single bytes.
             words = values.ravel().view("<u4").reshape(-1, 1, self.frame_bytes)
             values = (words >> _BYTE_SHIFTS).astype(np.uint8)
@@ -74,21 +76,23 @@ class Stack(NamedTuple):
         return np.stack([planes[:, plane] for plane in range(self.inner)], axis=-1)
 
 
-def stack_of(shape: tuple[int, ...]) -> Stack | None:
-    """How a new uint8 field splits, from its shape alone. A poor guess costs memory, never correctness.
+def stack_of(shape: tuple[int, ...], itemsize: int = 1) -> Stack | None:
+    """How a new field splits, from its shape alone. A poor guess costs space, never correctness.
 
-    Storage format 1 did not record the result, so its migration must keep this rule if a better one replaces it.
+    Storage format 1 did not record the result for its uint8 fields, so its migration needs that rule to stay.
     """
-    size = math.prod(shape)
+    size = math.prod(shape) * itemsize
     if size < _MIN_FIELD_BYTES:
         return None
     inner, axes = 1, 2
     if len(shape) >= 3 and shape[-1] <= _MAX_CHANNELS and shape[-1] < min(shape[-3:-1]):
-        inner, axes = (1 if shape[-1] == 3 else shape[-1]), 3  # An RGB image stays whole.
-    while (frame_bytes := math.prod(shape[-axes:]) // inner) < _MIN_FRAME_BYTES or size // frame_bytes > _MAX_FRAMES:
+        stays_whole = shape[-1] == 3 or itemsize > 1  # An RGB image, or one whose channels are wider than a byte.
+        inner, axes = (1 if stays_whole else shape[-1]), 3
+    least = _MIN_FRAME_BYTES if itemsize == 1 else _MIN_FIELD_BYTES
+    while (frame_bytes := math.prod(shape[-axes:]) * itemsize // inner) < least or size // frame_bytes > _MAX_FRAMES:
         inner, axes = 1, axes + (inner == 1)
     for pieces in range(1, _MAX_FRAMES):
-        if frame_bytes % pieces == 0 and frame_bytes // pieces <= _MAX_FRAME_BYTES:
+        if frame_bytes % (pieces * itemsize) == 0 and frame_bytes // pieces <= _MAX_FRAME_BYTES:
             return Stack(size // (frame_bytes // pieces * inner), frame_bytes // pieces, inner)
     return None
 

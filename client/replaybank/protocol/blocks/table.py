@@ -28,6 +28,7 @@ _compress: Any = cramjam.lz4.compress_block
 _WORTH_IT = 0.9
 _REST_FRAMES = 32  # How long a way of coding that did not pay is left untried.
 _KEY_PAYS_AFTER = 4
+_STILL = 0.25  # A frame that does not compress becomes a key if less than this share of its bytes has changed.
 
 
 @dataclass(slots=True)
@@ -66,12 +67,13 @@ class Block(NamedTuple):
 
 
 class BlockTableBuilder:
-    """Gives each distinct value a number. With `frame_bytes` the values are frames, and are compressed."""
+    """Gives each distinct value a number. With `frame_bytes` the values are frames."""
 
-    def __init__(self, frame_bytes: int, max_bytes: float) -> None:
+    def __init__(self, frame_bytes: int, max_bytes: float, *, compresses: bool) -> None:
         self._frame_bytes = frame_bytes
         self._max_bytes = max_bytes
-        self._coders: defaultdict[int, _Coder] = defaultdict(_Coder)  # Frames at one place in a row look alike.
+        # Frames at one place in a row look alike.
+        self._coders: defaultdict[int, _Coder | _Copier] = defaultdict(_Coder if compresses else _Copier)
         self._numbers: dict[bytes, int] = {}
         self._blocks: list[Block] = []
         self._last_stacks: dict[tuple[str, Stack], list[bytes]] = {}  # Each camera's pixels and numbers.
@@ -84,17 +86,19 @@ class BlockTableBuilder:
         starts = range(0, len(frames), size)
         return [self._add_frame(frames[at : at + size], first_place + at // size % places) for at in starts]
 
-    def stack_packer(self, shape: tuple[int, ...], stack: Stack, place: int, camera: str) -> Callable[[Array], bytes]:
+    def stack_packer(
+        self, shape: tuple[int, ...], dtype: np.dtype[Any], stack: Stack, place: int, camera: str
+    ) -> Callable[[Array], bytes]:
         """From one row's value to its numbers as int32. It raises struct.error for another shape or dtype.
 
         Mostly a value is `camera`'s last stack, or that moved on by a frame, and comparing is quicker than hashing.
         """
         last, size = self._last_stacks.setdefault((camera, stack), [b"", b""]), stack.frame_bytes
         slides, newest_place = stack.inner == 1 and stack.outer > 1, place + stack.outer - 1
-        pack_all = struct.Struct(f"<{stack.frames}i").pack
+        pack_all, is_one_frame = struct.Struct(f"<{stack.frames}i").pack, stack.frames == 1
 
         def pack(value: Array) -> bytes:
-            if value.shape != shape or value.dtype != _PIXEL:
+            if value.shape != shape or value.dtype != dtype:
                 raise struct.error
             previous, numbers = last
             if previous and value.flags.c_contiguous and previous.startswith(value):  # type: ignore[arg-type]
@@ -102,6 +106,8 @@ class BlockTableBuilder:
             data = value.tobytes()
             if slides and previous and data.startswith(memoryview(previous)[size:]):
                 numbers = numbers[4:] + self._add_frame(memoryview(data)[-size:], newest_place).to_bytes(4, "little")
+            elif is_one_frame:
+                numbers = pack_all(self._add_frame(data, place))
             else:
                 numbers = pack_all(*self.add_frames(stack.split(value), place, stack.frames))
             last[:] = data, numbers
@@ -138,7 +144,7 @@ class BlockTableBuilder:
         for last in self._last_stacks.values():
             last[0] = b""
 
-    def _add_frame(self, frame: memoryview, place: int) -> int:
+    def _add_frame(self, frame: memoryview | bytes, place: int) -> int:
         digest = digest_of(frame)
         return self._numbers.get(digest) or self._add(
             self._previous.get(digest) or self._coders[place].encode(frame, digest)
@@ -158,6 +164,11 @@ class BlockTableBuilder:
         return number
 
 
+class _Copier:
+    def encode(self, frame: memoryview | bytes, digest: bytes) -> Block:
+        return Block(digest, bytes(frame))
+
+
 class _Coder:
     """Compresses a frame's XOR with an earlier one, the key: about a third of the size where the background stays.
 
@@ -169,9 +180,10 @@ class _Coder:
         self._key: tuple[Block, Array, int] | None = None
         self._uses = self._spent = 0
         self._rest = 1  # One frame alone, as in a short append, is not worth a key.
-        self._raw = False
+        self._last_raw: bytes | None = None  # The last frame, if it did not compress.
+        self._raw_frames = 0  # In a row.
 
-    def encode(self, frame: memoryview, digest: bytes) -> Block:
+    def encode(self, frame: memoryview | bytes, digest: bytes) -> Block:
         if self._key:
             key, pixels, key_size = self._key
             difference = _compress(np.frombuffer(frame, _PIXEL) ^ pixels, store_size=False)
@@ -182,15 +194,31 @@ class _Coder:
                 return Block._make((digest, difference, key))
             self._key, self._rest = None, _REST_FRAMES * (self._uses < _KEY_PAYS_AFTER)
         resting, self._rest = self._rest > 0, max(self._rest - 1, 0)
-        if self._raw and resting:
-            return Block(digest, bytes(frame))
+        if self._last_raw and resting:
+            return self._raw(frame, digest)
         plain = _compress(frame, store_size=False)
-        self._raw = len(plain) > _WORTH_IT * len(frame)
-        if self._raw:
-            self._rest = _REST_FRAMES
-            return Block(digest, bytes(frame))
-        if resting:
-            return Block(digest, plain)
-        key = Block(digest_of(frame, KEY_SEED), plain)
-        self._key, self._uses, self._spent = (key, np.array(frame), len(plain)), 1, len(plain)
+        if len(plain) <= _WORTH_IT * len(frame):
+            self._last_raw, self._raw_frames = None, 0
+            return Block(digest, plain) if resting else self._begin_key(frame, digest, plain)
+        if self._is_still(frame):
+            return self._begin_key(frame, digest, bytes(frame))
+        self._rest = min(self._raw_frames, _REST_FRAMES)
+        return self._raw(frame, digest)
+
+    def _raw(self, frame: memoryview | bytes, digest: bytes) -> Block:
+        self._last_raw = bytes(frame)
+        self._raw_frames += 1
+        return Block(digest, self._last_raw)
+
+    def _is_still(self, frame: memoryview | bytes) -> bool:
+        if self._last_raw is None:
+            return False
+        changed = np.count_nonzero(np.frombuffer(frame, _PIXEL) != np.frombuffer(self._last_raw, _PIXEL))
+        return int(changed) < _STILL * len(frame)
+
+    def _begin_key(self, frame: memoryview | bytes, digest: bytes, stored: Any) -> Block:
+        key, pixels = Block(digest_of(frame, KEY_SEED), stored), np.frombuffer(bytes(frame), _PIXEL)
+        self._key, self._uses, self._spent = (key, pixels, len(stored)), 1, len(stored)
+        if len(stored) == len(frame):
+            self._last_raw, self._raw_frames = stored, 0
         return Block(digest, _compress(bytes(len(frame)), store_size=False), key)

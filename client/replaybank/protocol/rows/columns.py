@@ -9,6 +9,7 @@ import numpy as np
 from ..arrays import Array
 from ..blocks.frames import decode_frames
 from ..messages import Blocks
+from ..recycling import recycled_bytes
 from ..schema.schema import Column, Group, Schema
 
 # A smaller column is copied, so that keeping it does not keep the whole reply alive.
@@ -47,31 +48,43 @@ def place_columns(layout: Layout) -> tuple[dict[str, Placed], int]:
 def read_blocks(group: Group, blocks: Blocks, numbers: dict[str, Array]) -> dict[str, Any]:
     """The values of a group's fields, from the `numbers` that stand for them in the columns."""
     data, index = blocks["data"], blocks["index"]
-    if blocks["coding"] == "raw":
-        frames = data.reshape(-1, group.frame_bytes)
-        used = np.concatenate([numbers[column.name].reshape(-1) for column in group.columns])
-        in_order = np.array_equal(used, np.arange(1, len(frames) + 1))
-    elif blocks["coding"] == "lz4":
-        frames, in_order = decode_frames(data, index, group.frame_bytes), False
-    else:
+    if blocks["coding"] == "values":
         starts = np.concatenate([[0], index.cumsum(dtype=np.int64)])
         return {column.name: values_at(data, starts, numbers[column.name], column) for column in group.columns}
-    return {column.name: frames_at(frames, numbers[column.name], column, in_order=in_order) for column in group.columns}
-
-
-def frames_at(frames: Array, numbers: Array, column: Column, *, in_order: bool = False) -> Array:
-    """A column of images. Number 0 is a blank frame. With `in_order`, `frames` is ours and is used once, in turn."""
-    assert column.stack is not None
-    shape, flat = numbers.shape[:-1] + column.field.shape, numbers.reshape(-1)
-    if not len(frames) or not len(flat):
-        return np.zeros(shape, np.uint8)
-    if in_order:
-        chosen = owned(frames[flat[0] - 1 : flat[-1]])
+    if blocks["coding"] == "lz4":
+        frames = decode_frames(data, index, group.frame_bytes)
     else:
-        chosen = frames.take(flat - 1, axis=0)
-        if not flat.all():
-            chosen[flat == 0] = 0
-    return column.stack.join(chosen).reshape(shape)
+        frames = data.reshape(-1, group.frame_bytes)
+    if "in_place" not in blocks:
+        return {column.name: frames_at(frames, numbers[column.name], column) for column in group.columns}
+    values, rest = {}, blocks["in_place"].reshape(-1, group.frame_bytes)
+    for column in group.columns:
+        flat = numbers[column.name].reshape(-1)
+        chosen, rest = owned(rest[: len(flat)]), rest[len(flat) :]
+        if len(frames):
+            lacking = np.flatnonzero(flat)
+            chosen[lacking] = frames[flat[lacking] - 1]
+        values[column.name] = _as_field(chosen, numbers[column.name], column)
+    return values
+
+
+def frames_at(frames: Array, numbers: Array, column: Column) -> Array:
+    """A column of large values. Number 0 is a blank frame."""
+    flat = numbers.reshape(-1)
+    if not len(frames) or not len(flat):
+        return np.zeros(numbers.shape[:-1] + column.field.shape, column.field.dtype)
+    chosen = recycled_bytes(len(flat) * frames.shape[1]).reshape(len(flat), -1)
+    frames.take(flat - 1, axis=0, out=chosen, mode="wrap")
+    if not flat.all():
+        chosen[flat == 0] = 0
+    return _as_field(chosen, numbers, column)
+
+
+def _as_field(frames: Array, numbers: Array, column: Column) -> Array:
+    assert column.stack is not None
+    return (
+        column.stack.join(frames).reshape(-1).view(column.field.dtype).reshape(numbers.shape[:-1] + column.field.shape)
+    )
 
 
 def values_at(data: Array, starts: Array, numbers: Array, column: Column) -> list[Any]:

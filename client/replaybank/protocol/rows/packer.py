@@ -11,11 +11,12 @@ from ..arrays import Array, as_array
 from ..blocks.table import BlockTableBuilder
 from ..errors import InvalidRequest
 from ..limits import MAX_BATCH_ROWS, MAX_REPLY_BYTES
-from ..schema.schema import PREFIX_BYTES, Column, Schema
+from ..schema.schema import PREFIX_BYTES, Column, Group, Schema
 from .chunk import NO_PRIORITY, Chunk
 
 _SLICE_BYTES = 2**22
 _SHORT_VECTOR = 128
+_WIDE_IMAGE_BYTES = 2**13
 _ARRAY = np.ndarray  # Looking it up in NumPy for every field costs a twentieth of a step.
 
 
@@ -24,7 +25,10 @@ class Packer:
 
     def __init__(self, schema: Schema, max_block_bytes: float = math.inf) -> None:
         self.schema = schema
-        self._builders = [BlockTableBuilder(group.frame_bytes, max_block_bytes) for group in schema.groups]
+        self._builders = [
+            BlockTableBuilder(group.frame_bytes, max_block_bytes, compresses=_may_be_images(group))
+            for group in schema.groups
+        ]
         self._builder_of = {
             column.name: builder
             for group, builder in zip(schema.groups, self._builders, strict=True)
@@ -116,7 +120,11 @@ class Packer:
         if column.stack is None:
             return _quick_packers(column)
         builder, camera = self._builder_of[column.name], column.name.removeprefix("next_")
-        return {np.ndarray: builder.stack_packer(column.field.shape, column.stack, column.offset // 4, camera)}
+        return {
+            np.ndarray: builder.stack_packer(
+                column.field.shape, column.field.dtype, column.stack, column.offset // 4, camera
+            )
+        }
 
     def _pack_value(self, value: Any, column: Column, packers: dict[type, Callable[[Any], bytes]]) -> bytes:
         name, field = column.name, column.field
@@ -150,6 +158,11 @@ class Packer:
         for start in range(0, len(array), step):  # In slices, because `split` may have to copy.
             numbers += builder.add_frames(stack.split(array[start : start + step]), column.offset // 4, stack.frames)
         return np.array(numbers, np.int32).reshape(len(array), stack.frames)
+
+
+def _may_be_images(group: Group) -> bool:
+    """A short vector of floats hardly shrinks, and decoding it would cost a learner more than reading it."""
+    return group.frame_bytes >= _WIDE_IMAGE_BYTES or any(column.field.dtype.itemsize == 1 for column in group.columns)
 
 
 def count_rows(value: Any, name: str) -> int:

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import msgpack
@@ -129,6 +129,11 @@ class Schema:
         fields = self.fields | {name: floats[name] for name in floats if not self.fields[name].text}
         return Schema(fields, self.paths, {name: stack for name, stack in self.stacks.items() if name not in floats})
 
+    def uncut(self, names: Collection[str]) -> "Schema":
+        """With these fields in the rows themselves, however large they are."""
+        stacks = {name: stack for name, stack in self.stacks.items() if name not in names}
+        return self if stacks == self.stacks else Schema(self.fields, self.paths, stacks)
+
     def leaves(self, tree: Any) -> Leaves:
         """As `flatten`, but a tuple in the place of a field is its value, and a namedtuple can stand for a dict."""
         return flatten(tree, lambda name, branch: name in self.fields and isinstance(branch, tuple), self._named)
@@ -177,16 +182,17 @@ def _paths(leaves: Leaves) -> dict[str, Path]:
 
 
 def _can_be_cut(field: Field) -> bool:
-    return field.dtype == np.uint8 and not field.varies
+    return not field.varies
 
 
 def _choose_stacks(fields: dict[str, Field]) -> dict[str, Stack]:
-    return {name: stack for name, field in fields.items() if _can_be_cut(field) and (stack := stack_of(field.shape))}
+    stacks = {name: stack_of(field.shape, field.dtype.itemsize) for name, field in fields.items() if _can_be_cut(field)}
+    return {name: stack for name, stack in stacks.items() if stack}
 
 
 def _checked_stacks(stacks: Any, fields: dict[str, Field]) -> dict[str, Stack]:
     if not isinstance(stacks, dict) or not all(name in fields and _can_be_cut(fields[name]) for name in stacks):
-        raise InvalidRequest("a packed schema cuts something into frames that is no image")
+        raise InvalidRequest("a packed schema cuts something into frames that has no fixed size")
     return {name: checked_stack(stacks[name], field.nbytes) for name, field in fields.items() if name in stacks}
 
 

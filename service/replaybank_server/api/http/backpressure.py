@@ -3,7 +3,10 @@
 import asyncio
 from collections import deque
 
-from replaybank.protocol.errors import Unavailable
+from replaybank.protocol.errors import OutOfSpace, Unavailable
+from replaybank.protocol.limits import format_size
+
+from ...core.budget import Budget
 
 LARGE_BYTES = 2**17  # Below this a body costs no more than its connection's buffers.
 _APPENDS_PER_TURN = 4
@@ -61,12 +64,22 @@ class Allowance:
 class Traffic:
     """Appends, other requests and replies each have `limit` bytes, so that waiting actors never keep a learner out."""
 
-    def __init__(self, limit: int) -> None:
+    def __init__(self, limit: int, budget: Budget) -> None:
+        self._budget = budget
         self.append_gate = AppendGate()
         self.appends, self.others = Allowance(limit), Allowance(limit)
         self.reply_bytes = 0
         self._limit = limit
 
     def check_room(self, reply_bytes: int) -> None:
-        if reply_bytes >= LARGE_BYTES and self.reply_bytes > self._limit:
+        """One reply may also use the memory that no buffer has."""
+        if reply_bytes < LARGE_BYTES:
+            return
+        room = self._limit + max(self._budget.limit - self._budget.used, 0)
+        if reply_bytes > room:
+            raise OutOfSpace(
+                f"this reply would take {format_size(reply_bytes)} of the server's memory, and its --max-memory leaves "
+                f"{format_size(room)} for that: ask for fewer rows at once"
+            )
+        if self.reply_bytes > self._limit:
             raise Unavailable("too many large replies are waiting for their readers")

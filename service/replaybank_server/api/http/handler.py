@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
 from time import perf_counter
 from typing import Any, NamedTuple
 from urllib.parse import parse_qs
@@ -11,11 +11,13 @@ from urllib.parse import parse_qs
 from pydantic import ValidationError
 from starlette.types import Receive, Scope, Send
 
+from replaybank.protocol.blocks.proof import PROOF_HEADER
 from replaybank.protocol.errors import InvalidRequest, ReplayError, ServerFault, Unavailable
 from replaybank.protocol.limits import format_size
-from replaybank.protocol.wire import Bytes, mismatch
+from replaybank.protocol.wire import Bytes, Later, mismatch
 
 from ...core.settings import RoleNames
+from ...service.block_replies import PIECE_BYTES
 from ...service.catalog import Catalog
 from ..formats.codecs import JSON, PACKED, Codec, codec_named
 from .access import Headers
@@ -25,6 +27,7 @@ from .timings import BOUNDS, Timings
 
 logger = logging.getLogger("replaybank")
 
+_PROOF = PROOF_HEADER.encode()
 _BY_QUERY = ("GET", "DELETE")
 _CHALLENGE = b"www-authenticate", b'Basic realm="replaybank: the token is the password"'
 
@@ -32,7 +35,7 @@ _CHALLENGE = b"www-authenticate", b'Basic realm="replaybank: the token is the pa
 class Answer(NamedTuple):
     status: int
     media_type: bytes
-    parts: list[Bytes]
+    parts: list[Any]  # Bytes, or in a large body also `Later`.
     headers: Sequence[tuple[bytes, bytes]] = ()
 
 
@@ -46,7 +49,7 @@ class RequestHandler:
     def __init__(self, catalog: Catalog) -> None:
         self.timings = Timings()
         self._catalog = catalog
-        self._traffic = Traffic(max(2 * catalog.max_body, catalog.budget.limit // 16))
+        self._traffic = Traffic(max(2 * catalog.max_body, catalog.budget.limit // 16), catalog.budget)
 
     async def answer(self, route: Route, name: str, scope: Scope, headers: Headers, receive: Receive) -> Answer:
         started, traffic, reserved = perf_counter(), self._traffic, 0
@@ -75,7 +78,16 @@ class RequestHandler:
             except ValidationError as error:
                 raise InvalidRequest(_explain(error)) from None
             context = Context(
-                receive, traffic.check_room, catalog=self._catalog, name=name, codec=codec, traffic=traffic
+                receive,
+                traffic.check_room,
+                None,
+                0.0,
+                codec is PACKED,
+                headers.get(_PROOF),
+                catalog=self._catalog,
+                name=name,
+                codec=codec,
+                traffic=traffic,
             )
             if type(message) is dict:
                 context.timeout, context.waited = message.get("timeout"), message.get("waited", 0.0)
@@ -97,18 +109,23 @@ class RequestHandler:
         """A large one goes from its parts, without joining them."""
         size = sum(map(len, answer.parts))
         headers = [(b"content-type", answer.media_type), (b"content-length", b"%d" % size), *answer.headers]
-        if scope["method"] != "HEAD" and (joiner := scope.get("state", {}).get("joiner")):
+        joiner = scope.get("state", {}).get("joiner")
+        if joiner and scope["method"] != "HEAD":
             joiner.holds_head = True
         await send({"type": "http.response.start", "status": answer.status, "headers": headers})
         if size < LARGE_BYTES:
             return await send({"type": "http.response.body", "body": b"".join(answer.parts)})
-        self._traffic.reply_bytes += size
+        held = sum(min(len(part), PIECE_BYTES) if isinstance(part, Later) else len(part) for part in answer.parts)
+        self._traffic.reply_bytes += held
         try:
-            for part in answer.parts:
-                await send({"type": "http.response.body", "body": part, "more_body": True})
+            async for piece in _pieces(answer.parts):
+                if joiner and joiner.is_closing():  # Nobody would get what is still to be read.
+                    await asyncio.sleep(0)  # For uvicorn to notice, or it would take the short reply for a bug.
+                    return
+                await send({"type": "http.response.body", "body": piece, "more_body": True})
             await send({"type": "http.response.body"})  # Returns once the rest has left.
         finally:
-            self._traffic.reply_bytes -= size
+            self._traffic.reply_bytes -= held
 
     async def _read_body(self, route: Route, receive: Receive, limit: int) -> bytes:
         pieces, size = [], 0
@@ -129,6 +146,15 @@ class RequestHandler:
         if route.path.startswith(f"{BUFFER}/"):
             return InvalidRequest(f"{story}: send fewer rows at once", 413)
         return InvalidRequest(f"{story}: it has to fit one request, so raise the limit", 413)
+
+
+async def _pieces(parts: list[Bytes | Later]) -> AsyncIterator[Bytes]:
+    for part in parts:
+        if isinstance(part, Later):
+            async for piece in part.pieces():
+                yield piece
+        else:
+            yield part
 
 
 def _report_bug(route: Route, error: Exception) -> ServerFault:

@@ -59,9 +59,9 @@ async def dashboard_buffer(context: Context, message: Message) -> Reply:
 @route("GET", "/dashboard/buffers/{name}/row")
 async def dashboard_row(context: Context, message: RowNear) -> Reply:
     # The row nearest to an id, since rows leave while someone looks, and its neighbours in its stream.
-    buffer = context.catalog.find(context.name).buffer
-    row_id, before, after = buffer.nearest_row(message["id"])
-    rows = buffer.get(np.array([row_id]), min(context.reply_limit(), _ROW_BYTES))
+    service = context.catalog.find(context.name)
+    row_id, before, after = service.buffer.nearest_row(message["id"])
+    rows = await service.read(service.buffer.numbers_of(np.array([row_id])), _ROW_BYTES, context)
     return {**context.codec.spell_rows(rows), "previous": before, "next": after}
 
 

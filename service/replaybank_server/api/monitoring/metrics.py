@@ -24,9 +24,9 @@ _GAUGES: dict[str, tuple[str, Callable[[Info], float | None]]] = {
     "capacity_rows": ("The most rows held.", lambda info: info["capacity"]),
     "drawable_rows": ("Rows or windows that a sample can draw.", lambda info: info["drawable"]),
     "unacknowledged_rows": ("A queue's rows that readers have yet to confirm.", lambda info: info["unacknowledged"]),
-    "stored_bytes": ("Memory that the rows take.", lambda info: info["bytes"]["stored"]),
+    "stored_bytes": ("What the rows take, in memory and in block files.", lambda info: info["bytes"]["stored"]),
     "raw_bytes": ("The rows' size as plain arrays.", lambda info: info["bytes"]["raw"]),
-    "disk_bytes": ("The log and snapshots.", lambda info: info["bytes"]["disk"]),
+    "disk_bytes": ("The log and the block files.", lambda info: info["bytes"]["disk"]),
     "unsynced_bytes": ("Log lag: written, but not yet synced to the disk.", lambda info: info["bytes"]["unsynced"]),
     "ratio_balance_steps": ("Sampled steps that learners are behind samples_per_insert.", lambda info: info["balance"]),
 }

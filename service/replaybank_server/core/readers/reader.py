@@ -9,10 +9,11 @@ import numpy as np
 from replaybank.protocol.arrays import Array
 from replaybank.protocol.errors import InvalidRequest
 from replaybank.protocol.limits import MAX_BATCH_ROWS, format_size
-from replaybank.protocol.messages import Blocks, Rows
+from replaybank.protocol.messages import Rows
 from replaybank.protocol.rows.columns import Layout, place_columns
 
 from ..storage import ring
+from ..storage.extents import Unread
 from ..storage.pool import Pool
 from ..storage.store import Store
 
@@ -46,21 +47,27 @@ class Reader:
         per_row = {"ids": store.ids_of(slots)}
         return {"schema": store.schema.encoded, "columns": columns, "blocks": blocks, "per_row": per_row}
 
-    def _blocks(self, pool: Pool, layout: Layout, columns: Array) -> Blocks:
+    def _blocks(self, pool: Pool, layout: Layout, columns: Array) -> Unread:
         placed = place_columns(layout)[0]
         first, last = (placed[pool.group.columns[end].name] for end in (0, -1))
         references = columns[first.start : last.start + last.view(columns).nbytes].view(np.int32)
         if not pool.group.frame_bytes:
             check_reply_size(layout.rows, int(pool.sizes(references).sum(dtype=np.int64)), self.limit)
-        return pool.reply(references)
+        return Unread(pool.group.frame_bytes, pool.export(references), references)
 
 
 def check_reply_size(rows: int, size: int, limit: int) -> None:
-    if rows > MAX_BATCH_ROWS or size > limit:
+    check_row_count(rows)
+    if size > limit:
         raise InvalidRequest(
-            f"{rows:,} rows ({format_size(size)}) are over the limit of {MAX_BATCH_ROWS:,} rows "
-            f"or {format_size(limit)} for one reply in this format"
+            f"{rows:,} rows ({format_size(size)}) are over the limit of {format_size(limit)} for one reply "
+            "in this format"
         )
+
+
+def check_row_count(rows: int) -> None:
+    if rows > MAX_BATCH_ROWS:
+        raise InvalidRequest(f"{rows:,} rows are over the limit of {MAX_BATCH_ROWS:,} rows for one reply")
 
 
 @functools.lru_cache(maxsize=256)

@@ -57,6 +57,9 @@ class Prioritized(Weights):
     def priorities_of(self, slots: Array) -> Array:
         return self._priorities[slots]
 
+    def arrays_by_slot(self) -> list[Array]:
+        return [self._priorities, self._is_open, self._tree.masses]
+
     def update(self, ids: Array, priorities: Array) -> int:
         store, slots = self.store, np.empty(len(ids), np.int64)
         applied, largest = _assign(self._priorities, ids, priorities, store.base, store.head, store.end, slots)

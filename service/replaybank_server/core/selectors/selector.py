@@ -87,6 +87,10 @@ class Weights(Selector):
     def priorities_of(self, slots: Array) -> Array:
         return np.full(len(slots), np.nan)
 
+    def arrays_by_slot(self) -> list[Array]:
+        """Reserved ones, in which a slot without a row may be set to zero."""
+        return []
+
     def update(self, ids: Array, priorities: Array) -> int:
         """Sets the priorities of the rows that are live, and returns how many those are."""
         return 0
@@ -95,7 +99,7 @@ class Weights(Selector):
         """Makes windows drawable as they are. If their streams go on after all, they grow."""
 
     def restore(self, slots: Array, priorities: Array, finished: Array) -> None:
-        """For rows that were placed from a snapshot."""
+        """For rows that were placed from a copy."""
 
     def set_mass_rule(self, alpha: float, eps: float) -> None:
         """A row's mass is `(priority + eps) ** alpha`."""

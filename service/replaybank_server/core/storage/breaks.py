@@ -18,8 +18,6 @@ from ..kernels import BoolsOut, Ints, kernel, reads, same_bytes
 from .grouping import Grouping
 from .store import Chaining, Store
 
-# Where fewer links than one in this many chain, those are chance: `next_obs` is something else, like another's view.
-_CHANCE = 16
 _RowBytes = Annotated[Array, reads("u1", 2, "A")]
 
 
@@ -51,7 +49,7 @@ def mark_breaks(store: Store, chunk: Chunk, grouping: Grouping) -> Marked:
         broken = compared & rows.differ(pairs)
         count = int(np.count_nonzero(broken))
         chaining = Chaining(chaining.kept + int(np.count_nonzero(compared)) - count, chaining.broken + count)
-        if count and chaining.kept * _CHANCE >= chaining.kept + chaining.broken:
+        if count and chaining.shows_breaks:
             marks[broken] = CUT
     if not np.count_nonzero(marks):
         return Marked(chunk, 0, chaining)

@@ -13,13 +13,15 @@ from replaybank.protocol.rows.chunk import Chunk
 from replaybank.protocol.schema.schema import Group
 
 from ..kernels import Bytes, Ints, kernel
+from .extents import EXTENT, extents_of
 
 _SLICE_BYTES = 2**19
+_RAW_SLICE_BYTES = 2**22
 
 
 def inspect(chunk: Chunk) -> Iterator[None]:
     """Raises unless every reference leads to a sound block. Yields several times a millisecond, so others can run."""
-    check_structure(chunk)
+    check_carried(chunk)
     for group, table in zip(chunk.schema.groups, chunk.blocks, strict=True):
         if group.frame_bytes:
             yield from _check_frames(table, group.frame_bytes)
@@ -27,11 +29,30 @@ def inspect(chunk: Chunk) -> Iterator[None]:
             _check_values(table, chunk.references(group), group)
 
 
-def check_structure(chunk: Chunk) -> None:
+def check_carried(chunk: Chunk) -> None:
+    """For one that carries its blocks' bytes."""
+    _check_structure(chunk)
+    for table in chunk.blocks:
+        _require(table.entries["size"].sum(dtype=np.int64) == len(table.data), "the sizes do not add up")
+
+
+def check_placed(chunk: Chunk) -> None:
+    _check_structure(chunk)
+    for table in chunk.blocks:
+        check_extents(table)
+
+
+def check_extents(table: BlockTable) -> None:
+    _require(len(table.data) == len(table.entries) * EXTENT.itemsize, "the places do not add up")
+    extents = extents_of(table)
+    _require(bool(((extents["size"] == table.entries["size"]) & (extents["place"] >= 0)).all()), "it has no place")
+
+
+def _check_structure(chunk: Chunk) -> None:
     """What the pool's kernels, which check no bounds, rely on."""
     for group, table in zip(chunk.schema.groups, chunk.blocks, strict=True):
         sizes, keys, references = table.entries["size"], table.entries["key"], chunk.references(group)
-        _require(bool((sizes > 0).all()) and sizes.sum(dtype=np.int64) == len(table.data), "the sizes do not add up")
+        _require(bool((sizes > 0).all()), "a block is empty")
         _require(bool(((references >= 0) & (references <= len(sizes))).all()), "a row refers to no block")
         _require(bool(((keys >= 0) & (keys <= np.arange(len(keys)))).all()), "a key does not come first")
         _require(not keys[keys[keys > 0] - 1].any(), "a key has a key")
@@ -48,15 +69,20 @@ def _check_frames(table: BlockTable, frame_bytes: int) -> Iterator[None]:
     starts, is_key = table.starts(), np.zeros(len(table.entries) + 1, bool)
     is_key[table.entries["key"]] = True
     _require(_have_length(table.data, starts, frame_bytes), "a frame has the wrong length")
-    step = max(_SLICE_BYTES // frame_bytes, 1)
+    is_raw = len(table.data) == len(table.entries) * frame_bytes
+    step = max((_RAW_SLICE_BYTES if is_raw else _SLICE_BYTES) // frame_bytes, 1)
     for first in range(0, len(table.entries), step):
         if first:
             yield
         keys = table.entries["key"][first : first + step]
         chosen = np.concatenate([np.unique(keys[(keys > 0) & (keys <= first)]) - 1, np.arange(len(keys)) + first])
-        frames = table.frames(chosen, starts, frame_bytes).reshape(-1).data
         entries = table.entries[chosen]
-        views = [frames[at : at + frame_bytes] for at in range(0, len(frames), frame_bytes)]
+        if (entries["size"] == frame_bytes).all():
+            frames, bounds = table.data.data, starts[chosen].tolist()
+        else:
+            frames = table.frames(chosen, starts, frame_bytes).reshape(-1).data
+            bounds = range(0, len(frames), frame_bytes)
+        views = [frames[at : at + frame_bytes] for at in bounds]
         found = np.frombuffer(b"".join(map(digest_of, views)), "<u8").reshape(-1, 2)
         # A key that no block uses can remain from a step that was refused, so any mismatch may be one.
         for i in np.flatnonzero((found != entries["digest"]).any(axis=1) | is_key[chosen + 1]):

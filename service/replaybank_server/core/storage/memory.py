@@ -28,3 +28,13 @@ def reserve(shape: int | tuple[int, ...], dtype: Any) -> Array:
         with suppress(AttributeError, OSError):  # Not every system has them.
             memory.madvise(mmap.MADV_HUGEPAGE, _SMALL_PAGE_BYTES)
     return np.ndarray(shape, dtype, memory)
+
+
+def give_back(array: Array, start: int, stop: int) -> None:
+    """Returns the whole pages among these items of a reserved array to the system. Their values are lost."""
+    memory = array
+    while isinstance(memory, np.ndarray):
+        memory = memory.base  # type: ignore[assignment]
+    first, last = -(-start * array.strides[0] // mmap.PAGESIZE), stop * array.strides[0] // mmap.PAGESIZE
+    if first < last:
+        memory.madvise(mmap.MADV_DONTNEED, first * mmap.PAGESIZE, (last - first) * mmap.PAGESIZE)

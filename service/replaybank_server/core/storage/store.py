@@ -14,17 +14,20 @@ from ..blueprint import Blueprint
 from . import ring
 from .grouping import Grouping
 from .links import LINK, STOPS_RETURN
-from .memory import reserve
-from .pool import Pool
+from .memory import give_back, reserve
+from .pool import BYTES_PER_BLOCK, Pool
 from .streams import NO_WINDOWS, Streams, Windows
+
+# Where fewer links than one in this many chain, those are chance: `next_obs` is something else, like another's view.
+_CHANCE = 16
 
 
 class Room(NamedTuple):
-    """How many rows a store holds, what each costs apart from its blocks, and the most that its pools are asked for."""
+    """How many rows a store holds, what each costs apart from its blocks, and the most blocks that it is given."""
 
     slots: int
     row_bytes: int
-    pool_limit: int
+    most_blocks: int
 
 
 class Chaining(NamedTuple):
@@ -32,6 +35,10 @@ class Chaining(NamedTuple):
 
     kept: int = 0
     broken: int = 0
+
+    @property
+    def shows_breaks(self) -> bool:
+        return self.kept > 0 and self.kept * _CHANCE >= self.kept + self.broken
 
 
 def total_rewards(rewards: Array) -> Array:
@@ -44,7 +51,8 @@ def total_rewards(rewards: Array) -> Array:
 class Store:
     """The live rows are the numbers `[head, end)`, and a row's id is `base` plus its number. Nothing here refuses.
 
-    Row `n` lies in slot `n % slots` of `rows`. Packing a row's fields together makes a draw one run of memory.
+    Its chunks are placed: see `extents`. Row `n` lies in slot `n % slots` of `rows`. Packing a row's
+    fields together makes a draw one run of memory.
     """
 
     def __init__(self, blueprint: Blueprint, room: Room, base: int) -> None:
@@ -63,11 +71,26 @@ class Store:
 
     @property
     def stored_bytes(self) -> int:
-        return self.size * self.room.row_bytes + self.block_bytes
+        """In memory and in files."""
+        return self.size * self.room.row_bytes + self.blocks * BYTES_PER_BLOCK + self.file_bytes
 
     @property
-    def block_bytes(self) -> int:
-        return sum(pool.used_bytes for pool in self.pools)
+    def blocks(self) -> int:
+        return sum(pool.blocks for pool in self.pools)
+
+    @property
+    def file_bytes(self) -> int:
+        return sum(pool.file_bytes for pool in self.pools)
+
+    @property
+    def index_bytes(self) -> int:
+        """The memory that the pools have touched."""
+        return sum(pool.handles for pool in self.pools) * BYTES_PER_BLOCK
+
+    @property
+    def copied_bytes(self) -> int:
+        """About what the rows take in a log."""
+        return self.size * (PREFIX_BYTES + self.room.row_bytes) + self.blocks * BYTES_PER_BLOCK
 
     @property
     def raw_bytes(self) -> int:
@@ -77,7 +100,7 @@ class Store:
     def clear(self) -> None:
         """New arrays, so that the system gets the old ones' memory back."""
         self.rows = reserve((self.slots, self.schema.width), np.uint8)
-        words, limit = self.rows.view(np.int32), self.room.pool_limit
+        words, limit = self.rows.view(np.int32), self.room.most_blocks
         self.pools = [Pool(group, words[:, group.start : group.stop], limit) for group in self.schema.groups]
         self.streams.clear()
         self.chaining = Chaining()
@@ -175,8 +198,19 @@ class Store:
         return before, after
 
     def rows_in(self, size: int) -> int:
-        """About how many rows take `size` bytes, and at least one."""
-        return max(size * self.size // max(self.stored_bytes, 1), 1)
+        """About how many exported rows take `size` bytes, and at least one."""
+        return max(size * self.size // max(self.copied_bytes, 1), 1)
+
+    def pool_of(self, frame_bytes: int) -> Pool | None:
+        return next((pool for pool in self.pools if pool.group.frame_bytes == frame_bytes), None)
+
+    def give_back_free_slots(self, *others: Array) -> None:
+        """Their memory, here and in `others`, which also have an item for each slot."""
+        start = self.end % self.slots
+        stop = start + self.slots - self.size
+        for array in (self.rows, self.streams.links, *others):
+            give_back(array, start, min(stop, self.slots))
+            give_back(array, 0, stop - self.slots)
 
     def holds(self, ids: Array) -> Array:
         return (ids >= self.base + self.head) & (ids < self.base + self.end)

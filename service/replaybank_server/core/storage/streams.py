@@ -105,6 +105,11 @@ class Streams:
         kept = ~np.isin(self.names, names)
         self._adopt(self.names[kept], self.known[kept])
 
+    def rename_all(self, mask: int) -> None:
+        """Their rows and windows stay as they are, but no later row continues them."""
+        names = self.names
+        self._adopt(np.where(names, names ^ mask, 0), self.known)
+
     def newest_slots(self, names: list[int], head: int) -> Array:
         """Of the streams with these names, and -1 for one that has no row."""
         indices = np.array([self._index_of.get(name, -1) for name in names])

@@ -18,24 +18,23 @@ from .table import Table
 
 
 class Design(NamedTuple):
-    """A table before any memory is taken. `fixed_bytes` is what it sets aside at once."""
+    """A table before any memory is taken."""
 
     settings: Settings
     blueprint: Blueprint
     slots: int
     row_bytes: int
-    fixed_bytes: int
 
-    @property
-    def is_bounded(self) -> bool:
-        """Whether `fixed_bytes` includes its blocks."""
-        return bool(self.blueprint.schema.groups) and self.fixed_bytes == self.settings.max_bytes
+    def memory_with(self, index_bytes: int) -> int:
+        return table_type(self.settings).memory_for(self.settings, self.slots * self.row_bytes, index_bytes)
 
-    def bytes_with(self, block_bytes: int) -> int:
-        return self.fixed_bytes if self.is_bounded else self.fixed_bytes + block_bytes
+    def fits(self, table: Table) -> bool:
+        """Whether that table can take these settings as it is."""
+        old, new = table.settings, self.settings
+        return (old.capacity, table.store.slots, old.roles or None) == (new.capacity, self.slots, new.roles or None)
 
-    def build(self, base: int, pool_limit: int) -> Table:
-        store = Store(self.blueprint, Room(self.slots, self.row_bytes, pool_limit), base)
+    def build(self, base: int, most_blocks: int) -> Table:
+        store = Store(self.blueprint, Room(self.slots, self.row_bytes, most_blocks), base)
         if table_type(self.settings) is QueueTable:
             return QueueTable(self.settings, store)
         return RingTable(self.settings, store, _weights_type(self.settings))
@@ -51,13 +50,11 @@ def design_table(settings: Settings, schema: Schema) -> Design:
     row_bytes = schema.width + Streams.BYTES_PER_SLOT + _weights_type(settings).BYTES_PER_SLOT
     if table_type(settings) is QueueTable:
         slots = settings.capacity * 2 - 1  # A queue that is one row short of its capacity takes a whole append.
-        return Design(settings, blueprint, slots, row_bytes, slots * row_bytes)
+        return Design(settings, blueprint, slots, row_bytes)
     slots = min(settings.capacity, max_bytes // row_bytes) if max_bytes else settings.capacity
     if slots < settings.window_length:
         raise InvalidRequest(f"max_bytes={max_bytes} cannot hold {settings.window_length} rows of {row_bytes} bytes")
-    return Design(
-        settings, blueprint, slots, row_bytes, max_bytes if max_bytes and schema.groups else slots * row_bytes
-    )
+    return Design(settings, blueprint, slots, row_bytes)
 
 
 def _weights_type(settings: Settings) -> type[Weights]:

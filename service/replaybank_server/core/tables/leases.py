@@ -10,7 +10,7 @@ from replaybank.protocol.arrays import NO_NUMBERS, Array
 from replaybank.protocol.limits import LEASE_SECONDS
 from replaybank.protocol.rows.chunk import Chunk
 
-from ..storage.inspection import check_structure
+from ..storage.inspection import check_placed
 
 _REVOCABLE_SECONDS = 30.0
 
@@ -82,5 +82,5 @@ def aside_state(parts: list[Aside]) -> list[Any]:
 def restored_aside(state: list[Any]) -> list[Aside]:
     parts = [Aside(numbers, Chunk.from_message(packed)) for numbers, packed in state]
     for part in parts:
-        check_structure(part.chunk)
+        check_placed(part.chunk)
     return parts

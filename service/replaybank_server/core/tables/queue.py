@@ -39,8 +39,6 @@ class Taking(NamedTuple):
 
 
 class QueueTable(Table):
-    can_be_copied_live = False  # Replaying a take needs the rows that it took.
-
     cursor: int
 
     def __init__(self, settings: Settings, store: Store) -> None:
@@ -57,8 +55,11 @@ class QueueTable(Table):
 
     @property
     def extra_bytes(self) -> int:
+        return sum(chunk.nbytes for chunk in self.chunks_aside())
+
+    def chunks_aside(self) -> list[Chunk]:
         parts = [*self.returned, *(part for lease in self.leases.values() for part in lease.aside)]
-        return sum(part.chunk.nbytes for part in parts)
+        return [part.chunk for part in parts]
 
     @staticmethod
     def check_options(settings: Settings, request: SampleRequest) -> None:
@@ -173,6 +174,10 @@ class QueueTable(Table):
         self.leases: dict[int, Lease] = {}
         self._in_store: dict[int, Lease] = {}  # Those of `leases` that have rows there.
 
+    def go_back(self, mask: int) -> None:
+        super().go_back(mask)
+        self._close_all()
+
     def prepare_for(self, settings: Settings) -> None:
         if self.size > settings.capacity and settings.capacity < self.settings.capacity:
             raise Conflict(f"the queue holds {self.size} rows and drops none: take some before its capacity is lowered")
@@ -193,16 +198,20 @@ class QueueTable(Table):
             lease.in_store = lease.in_store[(lease.in_store >= self.store.head) & (lease.in_store < self.cursor)]
             self._replace_lease(learner, lease)
 
-    def salvaged(self, survives: Callable[[Array], Array]) -> Iterator[Chunk]:
+    def salvaged(self, survives: Callable[[Array, Chunk], Array]) -> Iterator[Chunk]:
         """Unacknowledged rows too."""
-        for learner, lease in list(self.leases.items()):
-            self.acknowledge(learner, lease.last_finished, "closing")
+        self._close_all()
         self.keep_only(self.plan_take_all())
-        return (part.chunk for part in select(self.returned, survives(numbers_of(self.returned))))
+        for part in self.returned:
+            yield from (kept.chunk for kept in select([part], survives(*part)))
 
     def adopt(self, chunk: Chunk) -> None:
         self.append(chunk, group_by_stream(chunk.streams))
         self.keep_only(self.plan_take_all())  # Aside, any number of rows fit.
+
+    def _close_all(self) -> None:
+        for learner, lease in list(self.leases.items()):
+            self.acknowledge(learner, lease.last_finished, "closing")
 
     def _link_again(self, original: Self) -> None:
         relinking = Relinking(original.store, self.store)

@@ -1,6 +1,7 @@
 """A replay buffer: the oldest rows make room, and a sample leaves the rows where they are."""
 
 import copy
+import json
 from collections.abc import Callable, Iterator
 from typing import NamedTuple, Self
 
@@ -11,10 +12,11 @@ from replaybank.protocol.errors import InvalidRequest
 from replaybank.protocol.limits import MAX_BATCH_ROWS
 from replaybank.protocol.messages import Rows
 from replaybank.protocol.rows.chunk import Chunk
+from replaybank.protocol.rows.stream_keys import CUT
 
 from ..blueprint import Blueprint
 from ..readers.choice import choose_reader
-from ..readers.reader import Reader, check_reply_size
+from ..readers.reader import Reader, check_reply_size, check_row_count
 from ..selectors.choice import choose_selector
 from ..selectors.selector import Selector, Weights
 from ..settings import Settings
@@ -26,6 +28,7 @@ from .table import SampleRequest, State, Table
 
 _MOST_PLANS = 64
 _SLICE_BYTES = 2**22
+_TRIM_BYTES = 2**20
 
 
 class Plan(NamedTuple):
@@ -38,7 +41,7 @@ class Plan(NamedTuple):
 class RingTable(Table):
     def __init__(self, settings: Settings, store: Store, weights: type[Weights]) -> None:
         super().__init__(settings, store)
-        self.max_bytes = settings.max_bytes if store.pools else None  # Without blocks, the slots see to it.
+        self._trimmed_at = 0  # The head, when free slots last gave their memory back.
         self._rng = _generator(settings)
         self._cleared = 0  # Rows, in all.
         self._start_empty(weights)
@@ -68,13 +71,17 @@ class RingTable(Table):
         return self.store.size == self.store.slots or self.store.head > self._full_from
 
     @staticmethod
+    def memory_for(settings: Settings, ring_bytes: int, index_bytes: int) -> int:
+        return min(ring_bytes + index_bytes, settings.max_bytes or ring_bytes + index_bytes)
+
+    @staticmethod
     def check_options(settings: Settings, request: SampleRequest) -> None:
         n_step, gamma = request.options.get("n_step", 1), request.options.get("gamma")
         if n_step > 1 and gamma is None:
             raise InvalidRequest(f"n_step={n_step} needs gamma, which has no default: pass gamma=0.99, say")
         if gamma is not None and settings.sequences:
             raise InvalidRequest("the buffer hands out sequences, so it takes neither n_step nor gamma")
-        check_reply_size(request.batch_size * settings.window_length, 0, request.reply_limit)
+        check_row_count(request.batch_size * settings.window_length)
         if request.batch_size * n_step > MAX_BATCH_ROWS:
             raise InvalidRequest(f"batch_size times n_step is over the limit of {MAX_BATCH_ROWS:,}")
 
@@ -140,6 +147,10 @@ class RingTable(Table):
             slots = store.slots_of(store.head, min(head, store.end))
             store.evict_to(head)
             self.weights.remove(slots)
+            # Or the rows that max_bytes leaves would touch every page of a long ring in time.
+            if self.max_bytes and (head - self._trimmed_at) * store.room.row_bytes >= _TRIM_BYTES:
+                store.give_back_free_slots(*self.weights.arrays_by_slot())
+                self._trimmed_at = head
 
     def draw(self, request: SampleRequest, count: int) -> Rows:
         """`count` rows or windows. The request's selector must have some mass."""
@@ -177,25 +188,32 @@ class RingTable(Table):
         if settings.seed != self.settings.seed:
             self._rng = _generator(settings)
         self.limiter, self.settings = self._limiter_under(settings), settings
+        self.max_bytes = settings.max_bytes if self.store.pools else None  # Without blocks, the slots see to it.
         if settings.has_priorities:
             self.weights.set_mass_rule(settings.alpha, settings.eps)
 
     def copy_for(self, settings: Settings, blueprint: Blueprint) -> Self:
         table = super().copy_for(settings, blueprint)
         table.limiter, table._full_from = self._limiter_under(settings), self.store.head
+        if settings.seed != self.settings.seed:
+            table._rng = _generator(settings)
         return table
 
     def tally(self) -> State:
-        weights = self.weights
-        return (
-            super().tally() | self.limiter.tally() | {"max_priority": weights.max_priority, "notes": {**weights.notes}}
-        )
+        own = {
+            "max_priority": self.weights.max_priority,
+            "notes": {**self.weights.notes},
+            "generator": json.dumps(self._rng.bit_generator.state),  # Its numbers are too wide for msgpack.
+        }
+        return super().tally() | self.limiter.tally() | own
 
     def restore_tally(self, tally: State) -> None:
         super().restore_tally(tally)
         self.limiter.restore_tally(tally)
         self.raise_max_priority(tally["max_priority"])
         self.weights.notes = tally["notes"]
+        if tally["generator"]:
+            self._rng.bit_generator.state = json.loads(tally["generator"])
 
     def raise_max_priority(self, least: float) -> None:
         self.weights.max_priority = max(self.weights.max_priority, least)
@@ -220,14 +238,18 @@ class RingTable(Table):
         self.weights.restore(slots, chunk.priorities[kept], state["finished"][kept])
         return slots
 
-    def salvaged(self, survives: Callable[[Array], Array]) -> Iterator[Chunk]:
-        store = self.store
-        numbers, step = np.arange(store.head, store.end), store.rows_in(_SLICE_BYTES)
-        slots = numbers[survives(numbers)] % store.slots
-        for start in range(0, len(slots), step):
-            chunk = store.export(slots[start : start + step])
-            chunk.priorities[:] = self.priorities_of(slots[start : start + step])
-            yield chunk
+    def salvaged(self, survives: Callable[[Array, Chunk], Array]) -> Iterator[Chunk]:
+        store, step = self.store, self.store.rows_in(_SLICE_BYTES)
+        is_lost = np.zeros(store.slots, bool)
+        for first in range(store.head, store.end, step):
+            numbers = np.arange(first, min(first + step, store.end))
+            chunk = store.export(slots := numbers % store.slots)
+            chunk.priorities[:] = self.priorities_of(slots)
+            is_lost[slots] = ~survives(numbers, chunk)
+            back = store.streams.links["previous"][slots]
+            chunk.streams[(back > 0) & is_lost[(slots - back) % store.slots]] |= CUT
+            if not is_lost[slots].all():
+                yield chunk.select(~is_lost[slots])
 
     def adopt(self, chunk: Chunk) -> None:
         """A window's priority belongs to its first step, which an append cannot say."""

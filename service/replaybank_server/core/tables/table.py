@@ -44,7 +44,6 @@ class Table(ABC):
     """
 
     max_bytes: int | None = None  # Past this many, the oldest rows are evicted.
-    can_be_copied_live = True  # Whether a snapshot may be written while it changes.
 
     def __init__(self, settings: Settings, store: Store) -> None:
         self.settings = settings
@@ -78,6 +77,17 @@ class Table(ABC):
     @property
     def counters(self) -> dict[str, int]:
         return {"appended": self.store.end, "evicted": 0, **self.counted}
+
+    @staticmethod
+    def memory_for(settings: Settings, ring_bytes: int, index_bytes: int) -> int:
+        return ring_bytes + index_bytes
+
+    def memory_with(self, index_bytes: int) -> int:
+        return self.memory_for(self.settings, self.store.slots * self.store.room.row_bytes, index_bytes)
+
+    def chunks_aside(self) -> list[Chunk]:
+        """Rows that it holds outside the store. The pools do not count their blocks, whose files must stay."""
+        return []
 
     def priorities_of(self, slots: Array) -> Array:
         """NaN where there is none."""
@@ -127,8 +137,19 @@ class Table(ABC):
     def clear(self) -> None: ...
 
     def retune(self, settings: Settings) -> None:
-        """For settings with the same layout."""
+        """For settings whose design it fits."""
         self.settings = settings
+
+    def go_back(self, mask: int) -> None:
+        """It was just restored, and those who wrote and read it have gone on since it was saved.
+
+        Their next rows must not be linked to the saved ones, unless the observations show whether they follow.
+        """
+        store = self.store
+        if not (store.blueprint.observation_pairs and store.chaining.shows_breaks):
+            unfinished = store.streams.in_episodes()
+            store.streams.rename_all(mask)
+            store.streams.interrupt(unfinished)
 
     def prepare_for(self, settings: Settings) -> None:
         """Before `copy_for`. Raises if rows would be lost that must not be."""
@@ -143,8 +164,8 @@ class Table(ABC):
         return table
 
     @abstractmethod
-    def salvaged(self, survives: Callable[[Array], Array]) -> Iterator[Chunk]:
-        """The rows whose numbers survive, for a new table to `adopt`. This one is of no use afterwards."""
+    def salvaged(self, survives: Callable[[Array, Chunk], Array]) -> Iterator[Chunk]:
+        """The rows that survive, by their numbers and blocks, for a new table to `adopt`. This one is spoiled."""
 
     @abstractmethod
     def adopt(self, chunk: Chunk) -> None: ...

@@ -5,6 +5,7 @@
 The header's own checksum tells a record that was cut short from one whose size was damaged.
 """
 
+import fcntl
 import os
 import struct
 from collections.abc import Iterable, Iterator
@@ -17,7 +18,7 @@ import xxhash
 
 from replaybank.protocol import wire
 from replaybank.protocol.arrays import Array
-from replaybank.protocol.errors import Conflict
+from replaybank.protocol.errors import Damaged
 
 FORMAT = 2
 
@@ -26,6 +27,7 @@ _GUARDED = struct.Struct("<QI")
 _CHECKSUM = struct.Struct("<Q")
 _OVERHEAD = _HEADER.size + _CHECKSUM.size
 _READ_BYTES = 2**22
+_SECTOR_BYTES = 512
 _MOST_PARTS = 512  # For one writev.
 
 
@@ -45,9 +47,14 @@ class Kind(IntEnum):
     RETURNS = 13
     KEEP_ONLY = 14
     RELEASE = 15
+    WRITTEN = 16
+    MOVED = 17
+    SYNCED = 18
+    SNAPSHOT = 19
+    RESTORED = 20
 
 
-class Damage(Conflict):
+class Damage(Damaged):
     def __init__(self, path: Path, offset: int, fault: str) -> None:
         super().__init__(f"{path} is damaged at offset {offset}: {fault}")
         self.offset = offset
@@ -67,11 +74,17 @@ class Records(NamedTuple):
     starts: Array
     sizes: Array
 
+    def payload(self, index: int) -> bytes:
+        return self.data[self.starts[index] :][: self.sizes[index]].tobytes()
+
     def message(self, index: int) -> Any:
-        return wire.decode(self.data[self.starts[index] :][: self.sizes[index]].tobytes())
+        return wire.decode(self.payload(index))
+
+    def offset_of(self, index: int) -> int:
+        return self.offset + int(self.starts[index]) - _HEADER.size
 
     def damage(self, index: int, fault: str) -> Damage:
-        return Damage(self.path, self.offset + int(self.starts[index]) - _HEADER.size, fault)
+        return Damage(self.path, self.offset_of(index), fault)
 
 
 def record(kind: Kind, payload: list[Any]) -> list[Any]:
@@ -106,7 +119,7 @@ def replace_file(path: Path, records: Iterable[list[Any]]) -> None:
         with partial.open("wb", buffering=0) as file:
             for parts in records:
                 write_all(file.fileno(), parts)
-            os.fsync(file.fileno())
+            sync_descriptor(file.fileno())
         partial.rename(path)
     finally:
         partial.unlink(missing_ok=True)
@@ -116,15 +129,27 @@ def replace_file(path: Path, records: Iterable[list[Any]]) -> None:
 def sync_path(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
-        os.fsync(descriptor)
+        sync_descriptor(descriptor)
     finally:
         os.close(descriptor)
 
 
-def read_records(path: Path, offset: int = 0, at_once: int = _READ_BYTES) -> Iterator[Records]:
+def sync_descriptor(descriptor: int) -> None:
+    if hasattr(fcntl, "F_FULLFSYNC"):  # On macOS, fsync leaves the data in the drive's cache.
+        fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+    else:
+        os.fsync(descriptor)
+
+
+def numbered(directory: Path, *suffixes: str) -> list[Path]:
+    found = [path for path in directory.iterdir() if path.suffix in suffixes and path.stem.isdecimal()]
+    return sorted(found, key=lambda path: int(path.stem))
+
+
+def read_records(path: Path, offset: int = 0, at_once: int = _READ_BYTES, end: int | None = None) -> Iterator[Records]:
     """The file's records, a few megabytes at a time. Raises `Damage` after yielding all before the fault."""
     with path.open("rb") as file:
-        end, wanted = os.fstat(file.fileno()).st_size, at_once
+        end, wanted = os.fstat(file.fileno()).st_size if end is None else end, at_once
         while offset < end:
             file.seek(offset)
             data = file.read(min(wanted, end - offset))
@@ -146,6 +171,17 @@ def read_records(path: Path, offset: int = 0, at_once: int = _READ_BYTES) -> Ite
                 raise Torn(path, offset, "the file ends in zeros")
             else:
                 raise Damage(path, offset, "a record does not match its checksum")
+
+
+def is_hole(path: Path, offset: int) -> bool:
+    """Whether the record there has a sector of zeros, as one does that was never written."""
+    with path.open("rb") as file:
+        file.seek(offset)
+        size = _whole_size(file.read(_HEADER.size)) or _HEADER.size
+        file.seek(offset)
+        data = np.frombuffer(file.read(size + -(offset + size) % _SECTOR_BYTES), np.uint8)
+    starts = np.arange(-(offset % _SECTOR_BYTES), len(data), _SECTOR_BYTES).clip(0)
+    return not np.maximum.reduceat(data, starts).all()
 
 
 def next_record(path: Path, offset: int) -> int | None:

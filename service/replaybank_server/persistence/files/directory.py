@@ -1,24 +1,31 @@
 """The data directory, which one process at a time may use."""
 
+import errno
 import fcntl
 import os
 import shutil
 import stat
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from replaybank.protocol.errors import Conflict, OutOfSpace
 
+from .disk import Disk
 from .records import sync_path
 
 _DRAFT = ".partial"
+_NO_LINKS = (errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS, errno.EMLINK, errno.EXDEV)
+_AREAS = ("buffers", "parameters", "snapshots", "discarded")
 
 
 class DataDirectory:
-    """Each buffer and each parameter name has a folder `NAME.SERIAL`. Of two with one name, the later one counts."""
+    """Each buffer and each parameter name has a folder `NAME.SERIAL`. Of two with one name, the later one counts.
 
-    def __init__(self, path: Path) -> None:
+    A buffer's snapshots are such folders too, by their labels, in the area that `snapshots_of` names.
+    """
+
+    def __init__(self, path: Path, *, is_temporary: bool = False) -> None:
         self.path = path
         path.mkdir(mode=0o700, parents=True, exist_ok=True)
         self._lock = os.open(path / "lock", os.O_RDWR | os.O_CREAT, 0o600)
@@ -27,15 +34,18 @@ class DataDirectory:
         except BlockingIOError:
             os.close(self._lock)
             raise Conflict(f"another replaybank is using {path}: stop it, or pass another --data-dir") from None
-        for area in ("buffers", "parameters", "discarded"):
+        for area in _AREAS:
             (path / area).mkdir(mode=0o700, exist_ok=True)
         # The directory itself may be shared and is not ours to change. A restored backup may have opened these.
-        for area in ("buffers", "parameters", "discarded", "damaged"):
+        for area in (*_AREAS, "damaged"):
             if (path / area).exists():
                 _make_private(path / area)
         for draft in path.glob(f"buffers/*{_DRAFT}"):
             shutil.rmtree(draft, ignore_errors=True)
-        self._serial = max((_split(folder)[1] for folder in self._folders("*")), default=0)
+        folders = [*self._folders("*"), *self._folders(snapshots_of("*"))]
+        self._serial = max((_split(folder)[1] for folder in folders), default=0)
+        self.has_discarded = True  # Since `empty_discarded` last began.
+        self.disk = Disk(path, is_temporary=is_temporary)
 
     def folders(self, area: str) -> dict[str, list[Path]]:
         """By name, the latest first."""
@@ -58,28 +68,56 @@ class DataDirectory:
         finally:
             shutil.rmtree(draft, ignore_errors=True)
 
-    def commit(self, draft: Path) -> Path:
-        """For a draft that is whole and on the disk. It now counts, in place of any other folder of its name."""
-        folder = move(draft, draft.with_suffix(""))
-        with suppress(OSError):  # `empty_discarded` tries again before the old folder goes.
-            sync_path(folder.parent)
-        return folder
+    def commit(self, draft: Path, area: str, name: str) -> Path:
+        """For a folder that is whole and on the disk. It now counts, in place of any other of its name."""
+        with suppress(OSError):  # The move says why.
+            (self.path / area).mkdir(exist_ok=True)
+        return move(draft, self.new_folder(area, name))
+
+    def sync_area(self, area: str) -> None:
+        """Waits until the names of its folders are on the disk."""
+        sync_path(self.path / area)
+        sync_path((self.path / area).parent)
 
     def discard(self, folder: Path) -> None:
         """Takes effect at once. `empty_discarded` frees the space."""
-        move(folder, self.path / "discarded" / folder.name)
+        self.has_discarded = True
+        try:
+            move(folder, self.path / "discarded" / folder.name)
+        except OutOfSpace:  # Even a name takes room.
+            self.disk.use_reserve()
+            move(folder, self.path / "discarded" / folder.name)
 
     def empty_discarded(self) -> None:
-        with suppress(OSError):
-            sync_path(self.path / "buffers")  # Or a power cut could bring back a part of a deleted buffer.
-        for folder in self._folders("discarded"):
+        folders = self._folders("discarded")
+        for area in (self.path / "buffers", *self.path.glob(snapshots_of("*"))):
+            with suppress(OSError):
+                sync_path(area)  # Or a power cut could bring back a part of what was deleted.
+        for folder in folders:
             shutil.rmtree(folder, ignore_errors=True)
 
     def close(self) -> None:
+        self.disk.close()
         os.close(self._lock)
 
     def _folders(self, area: str) -> list[Path]:
         return [folder for folder in self.path.glob(f"{area}/*.*") if folder.suffix[1:].isdecimal()]
+
+
+def snapshots_of(name: str) -> str:
+    return f"snapshots/{name}"
+
+
+def share(paths: Iterable[Path], folder: Path) -> None:
+    """Gives files that will not change a second name, in `folder`. Waits for the disk."""
+    for path in paths:
+        try:
+            os.link(path, folder / path.name)
+        except OSError as error:
+            if error.errno not in _NO_LINKS:
+                raise
+            sync_path(shutil.copyfile(path, folder / path.name))
+    sync_path(folder)
 
 
 def move(folder: Path, to: Path) -> Path:

@@ -1,0 +1,60 @@
+"""A snapshot of shards is one on each, under one label."""
+
+from functools import partial
+
+from ..calls.call import Call, Steps, ask
+from ..calls.rows import buffer_path
+from ..calls.snapshots import Label, SnapshotCalls
+from ..protocol.errors import Conflict, NotFound, ReplayError
+from ..protocol.messages import Find, Info, Restore, TakeSnapshot
+from .rounds import on_each, outcomes_of
+from .totals import merge_infos
+
+
+class ShardedSnapshots(SnapshotCalls):
+    def __init__(self, shards: int) -> None:
+        self._shards = shards
+
+    def describe(self, name: str) -> Steps[dict[str, Info]]:
+        lists = list((yield from on_each(self._shards, partial(super().describe, name))).values())
+        labels = dict.fromkeys(label for found in lists for label in found)
+        return {label: _total([found.get(label, {"fault": "a shard lacks it"}) for found in lists]) for label in labels}
+
+    def drop(self, name: str, label: Label) -> Steps[None]:
+        yield from self.describe(name)  # So that a shard that is down leaves the others unchanged.
+        outcomes = yield from outcomes_of(
+            {shard: SnapshotCalls.drop(self, name, label) for shard in range(self._shards)}
+        )
+        errors = [error for error in outcomes.values() if isinstance(error, ReplayError)]
+        for error in errors:
+            if len(errors) == self._shards or not isinstance(error, NotFound):
+                raise error
+
+    def _take(self, name: str, message: TakeSnapshot) -> Steps[Info]:
+        yield from on_each(self._shards, partial(ask, Call("GET", buffer_path(name), Find(brief=True))))
+        take = super()._take
+        outcomes = yield from outcomes_of({shard: take(name, message) for shard in range(self._shards)})
+        taken = {shard: outcome for shard, outcome in outcomes.items() if not isinstance(outcome, ReplayError)}
+        for outcome in outcomes.values():
+            if isinstance(outcome, ReplayError):  # Leaves no part of a snapshot.
+                yield from outcomes_of({shard: SnapshotCalls.drop(self, name, message["label"]) for shard in taken})
+                raise outcome
+        return _total(list(taken.values()))
+
+    def _restore(self, name: str, message: Restore) -> Steps[Info]:
+        restore = super()._restore
+        found = yield from on_each(self._shards, partial(restore, name, {**message, "check_only": True}))
+        for shard, part in found.items():
+            if part["made_by"] != found[0]["made_by"] or part["shard"] != [shard, self._shards]:
+                raise Conflict(
+                    f"the servers' snapshots '{message['label']}' of buffer '{name}' were not taken together: "
+                    "give the same URLs in the same order as then, or choose another snapshot"
+                )
+        return merge_infos((yield from on_each(self._shards, partial(restore, name, message))), self._shards)
+
+
+def _total(parts: list[Info]) -> Info:
+    for part in parts:
+        if "fault" in part:
+            return part
+    return {key: sum(part[key] for part in parts) for key in ("size", "bytes")} | {"time": parts[0]["time"]}

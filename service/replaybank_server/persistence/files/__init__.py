@@ -1,0 +1,1 @@
+"""The files of the data directory, with no knowledge of buffers."""
