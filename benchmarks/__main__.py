@@ -30,7 +30,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument(
         "--peers",
         type=comma_separated,
-        default="reverb,cpprb",
+        default="reverb,cpprb,machine",
         help=f"any of {','.join(PEERS)}, or '' for none (default: %(default)s)",
     )
     parser.add_argument(

@@ -66,4 +66,11 @@ TORCHRL_RAY = Contestant(
     _TORCHRL_ENVIRONMENT,
 )
 
-PEERS = {peer.name: peer for peer in (REVERB, CPPRB, TORCHRL, TORCHRL_RAY)}
+MACHINE = Contestant(
+    "machine",
+    "Bare system calls",
+    ("numpy",),
+    "are a loopback socket that moves a batch's bytes, or `WILLNEED` and then `preadv` for a batch's frames.",
+)
+
+PEERS = {peer.name: peer for peer in (REVERB, CPPRB, MACHINE, TORCHRL, TORCHRL_RAY)}

@@ -6,7 +6,7 @@ and in the module of each peer that can do the same work.
 
 from dataclasses import dataclass
 
-from benchmarks.contestants import CPPRB, REPLAYBANK, REVERB, Contestant
+from benchmarks.contestants import CPPRB, MACHINE, REPLAYBANK, REVERB, Contestant
 from benchmarks.trial.shapes import ADDS, LEARNS
 
 
@@ -104,6 +104,18 @@ _TABLE = (
         (Target(4, REVERB), Target(1.2, CPPRB)),
     ),
     Workload(
+        "camera_learn_socket",
+        "batches/s",
+        "`camera_learn` by a learner that cannot see the server's files",
+        (Target(0.8, MACHINE),),
+    ),
+    Workload(
+        "camera_learn_cold",
+        "batches/s",
+        "`sample(256)` of those steps, each time with the page cache dropped, priorities sent back",
+        (Target(0.7, MACHINE),),
+    ),
+    Workload(
         "state_bytes",
         "bytes/step",
         "growth of the server's resident memory over 60,000 state steps, at a capacity of 1M",
@@ -113,7 +125,7 @@ _TABLE = (
     Workload(
         "pixel_bytes",
         "bytes/step",
-        "growth of the server's resident memory over the Atari steps (10,000 a game), at a capacity of 1M",
+        "growth of the server's resident memory and block files over the Atari steps (10,000 a game), at a capacity of 1M",
         (Target(0.55, REVERB),),
         needs_frames=True,
         lower_is_better=True,

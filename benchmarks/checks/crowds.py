@@ -8,9 +8,9 @@ from functools import partial
 
 import numpy as np
 
-import replaybank as rb
 from benchmarks.checks.rigs import Figures, filled_with_states, forked, hold_connections, learner, rate
 from benchmarks.trial import data
+from benchmarks.trial.servers import logged_server
 from replaybank.protocol.rows.packer import Packer
 from replaybank.protocol.schema.roles import first_schema
 
@@ -23,7 +23,7 @@ def _threads(pid: int) -> int:
 
 def measure() -> Figures:
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
-    with rb.local() as client:
+    with logged_server() as client:
         buffer, empty = filled_with_states(client, "states", 1_000_000), client.create("empty", capacity=1)
         step, ratios, threads = learner(buffer, 256), [], []
         rate(step, 4)

@@ -19,7 +19,7 @@ POLL = ("/dashboard/buffers", "/dashboard/buffers/steps")
 
 
 def measure(rows: int = 20_000_000, pairs: int = 12) -> Iterator[tuple[str, float, str]]:
-    with rb.local(max_memory="4GB") as client:
+    with logged_server(max_memory="4GB") as client:
         buffer = client.create("steps", capacity=rows, kind="prioritized", durable=False)
         rng = np.random.default_rng(0)
         chunk = {"obs": rng.random((ROWS_PER_APPEND, 4), np.float32)}

@@ -8,8 +8,6 @@ from pathlib import Path
 import h5py
 import numpy as np
 
-import replaybank as rb
-
 ROWS = 1_000_000
 EPISODE_STEPS = 1000
 
@@ -28,7 +26,7 @@ def _half_cheetah_sized() -> dict[str, np.ndarray]:
 
 
 def measure() -> Iterator[tuple[str, float, str]]:
-    with tempfile.TemporaryDirectory() as folder, rb.local() as client:
+    with tempfile.TemporaryDirectory() as folder, logged_server() as client:
         npz, hdf5, exported = (Path(folder, name) for name in ("flat.npz", "flat.hdf5", "export.npz"))
         arrays = _half_cheetah_sized()
         np.savez(npz, **arrays)

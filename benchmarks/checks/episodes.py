@@ -7,6 +7,7 @@ import numpy as np
 import replaybank as rb
 from benchmarks.checks.rigs import Figures, learner, rates_in_turn
 from benchmarks.trial import data
+from benchmarks.trial.servers import logged_server
 
 
 def _windows(client: rb.Client, steps: int) -> rb.Buffer:
@@ -20,11 +21,11 @@ def _windows(client: rb.Client, steps: int) -> rb.Buffer:
 
 
 def measure() -> Figures:
-    with rb.local() as client:
+    with logged_server() as client:
         small, large = rates_in_turn(*(learner(_windows(client, steps), 16) for steps in (100_000, 10_000_000)))
         yield "`batches(16)` of 64-step windows from 100k steps", small, "batches/s"
         yield "Cost of the same from 10M steps", small / large, "x"
-    with rb.local() as client:
+    with logged_server() as client:
         rows = data.state_rows(64) | {"terminated": np.arange(64) % 16 == 0}
         # Without a `terminated` role there are no episodes to count.
         unflagged = {name.replace("terminated", "flag"): values for name, values in rows.items()}

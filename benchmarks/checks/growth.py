@@ -14,6 +14,7 @@ import numpy as np
 import replaybank as rb
 from benchmarks.checks.rigs import Figures, forked, learner, peak_bytes, rates_in_turn
 from benchmarks.trial import data
+from benchmarks.trial.servers import logged_server
 
 _VERSIONS = 100
 _WINDOW_ROWS = 1_000_000
@@ -100,7 +101,7 @@ def _streams(client: rb.Client) -> Figures:
 
 
 def measure() -> Figures:
-    with rb.local() as client:
+    with logged_server() as client:
         yield from _bounds(client, 1_000_000)
         yield from _bounds(client, 10_000_000)
         yield from _clears(client)

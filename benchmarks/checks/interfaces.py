@@ -14,6 +14,7 @@ import numpy as np
 import replaybank as rb
 from benchmarks.checks.rigs import Figures, atari_steps, filled_with_states, learner, rate
 from benchmarks.trial import data
+from benchmarks.trial.servers import logged_server
 
 
 def _typed(array: np.ndarray) -> dict[str, object]:
@@ -41,7 +42,7 @@ def _plain(url: str, form: str) -> Callable[..., dict]:
 
 def measure() -> Figures:
     rows = data.state_rows(64)
-    with rb.local() as client, asyncio.Runner() as loop:
+    with logged_server() as client, asyncio.Runner() as loop:
         buffer = filled_with_states(client, "a", 1_000_000)
         remote = loop.run(rb.connect_async(client.url).buffer("a"))
 

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import multiprocessing
-import socket
 import statistics
 import time
 from collections.abc import Callable, Iterator
@@ -76,20 +75,6 @@ def forked(function: Callable[..., object], *arguments: object) -> Iterator[mult
     finally:
         process.kill()
         process.join()
-
-
-@contextlib.contextmanager
-def bare_socket(size: int) -> Iterator[Callable[[], None]]:
-    """A call that receives `size` bytes from another process over loopback, into memory that it reuses."""
-
-    def send(listener: socket.socket) -> None:
-        connection, payload = listener.accept()[0], np.ones(size, np.uint8)
-        while True:
-            connection.sendall(payload)
-
-    with socket.create_server(("127.0.0.1", 0)) as listener, forked(send, listener):
-        connection, target = socket.create_connection(listener.getsockname()), np.empty(size, np.uint8)
-        yield lambda: connection.recv_into(target, size, socket.MSG_WAITALL)
 
 
 def hold_connections(url: str, verb: str, message: object, count: int, *, repeat: bool) -> None:

@@ -8,6 +8,7 @@ from pathlib import Path
 import replaybank as rb
 from benchmarks.checks.rigs import Figures, forked, learner, rate
 from benchmarks.trial import data
+from benchmarks.trial.servers import logged_server
 
 _WORKERS = max(len(os.sched_getaffinity(0)) - 5, 2)
 _SECONDS = 3
@@ -66,7 +67,7 @@ def measure() -> Figures:
     single = {}
     for count in (1, 2, 4):
         with contextlib.ExitStack() as stack:
-            servers = [stack.enter_context(rb.local()) for _ in range(count)]
+            servers = [stack.enter_context(logged_server()) for _ in range(count)]
             buffer = rb.connect([server.url for server in servers]).create("a", capacity=1_000_000, kind="prioritized")
             for shard in buffer.shards:
                 shard.append(data.state_rows(1_000_000 // count))

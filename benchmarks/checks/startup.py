@@ -8,13 +8,13 @@ import tempfile
 import time
 from unittest import mock
 
-import replaybank as rb
 from benchmarks.checks.rigs import Figures
+from benchmarks.trial.servers import logged_server
 
 
 def _seconds_to_ready() -> float:
     started = time.perf_counter()
-    with rb.local() as client:
+    with logged_server() as client:
         client.buffers()
         return time.perf_counter() - started
 

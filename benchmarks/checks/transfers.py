@@ -5,8 +5,9 @@ import time
 
 import numpy as np
 
-import replaybank as rb
-from benchmarks.checks.rigs import Figures, bare_socket, rate, rates_in_turn
+from benchmarks.checks.rigs import Figures, rate, rates_in_turn
+from benchmarks.trial.processes import bare_socket
+from benchmarks.trial.servers import logged_server
 
 _IMAGE = (128, 128, 3)
 
@@ -18,7 +19,7 @@ def _busy(seconds: float) -> None:
 
 
 def measure() -> Figures:
-    with rb.local() as client:
+    with logged_server() as client:
         buffer, rng = client.create("images", capacity=10_000), np.random.default_rng(0)
         for _ in range(10):
             buffer.append({"image": rng.integers(256, size=(1000, *_IMAGE), dtype=np.uint8)})

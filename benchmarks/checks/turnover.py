@@ -6,6 +6,7 @@ import time
 import replaybank as rb
 from benchmarks.checks.rigs import FORK, Figures, atari_steps, forked
 from benchmarks.trial.meters import resident_bytes
+from benchmarks.trial.servers import logged_server
 
 _CAPACITY = 1_000_000
 
@@ -21,7 +22,7 @@ def measure() -> Figures:
             longest.value = max(longest.value, time.perf_counter() - started)
             time.sleep(0.005)
 
-    with rb.local() as client:
+    with logged_server() as client:
         buffer, levels = client.create("atari", capacity=_CAPACITY, kind="prioritized"), []
         steps = atari_steps(4 * _CAPACITY)
         with forked(probe, buffer), buffer.writer() as writer:

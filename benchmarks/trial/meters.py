@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import statistics
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
@@ -29,6 +30,17 @@ def cold_call_rate(call: Callable[[], object]) -> float:
         call()
         calls += 1
     return calls / (time.perf_counter() - started)
+
+
+def prepared_call_rate(call: Callable[[], object], prepare: Callable[[], object]) -> float:
+    """Calls per second, each after a preparation that is not timed."""
+    times = []
+    for _ in _ticks(2 * SECONDS):
+        prepare()
+        started = time.perf_counter()
+        call()
+        times.append(time.perf_counter() - started)
+    return 1 / statistics.median(times)
 
 
 def single_pass_rate(write: Write, steps: Sequence[Step]) -> float:

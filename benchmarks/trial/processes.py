@@ -4,9 +4,12 @@ import contextlib
 import multiprocessing
 import os
 import signal
+import socket
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from multiprocessing.synchronize import Barrier
+
+import numpy as np
 
 from benchmarks.trial import data, meters
 
@@ -49,3 +52,18 @@ def _fail_together(trial_pid: int, function: Callable[..., None], *arguments: ob
         # The trial would wait for this process until its timeout. The launcher reports the last line printed.
         traceback.print_exc()
         os.kill(trial_pid, signal.SIGKILL)
+
+
+@contextlib.contextmanager
+def bare_socket(size: int) -> Iterator[Callable[[], object]]:
+    """A call that receives `size` bytes from another process over loopback, into memory that it reuses."""
+    with socket.create_server(("127.0.0.1", 0)) as listener, background(_send_for_ever, listener, size):
+        connection, target = socket.create_connection(listener.getsockname()), np.empty(size, np.uint8)
+        yield lambda: connection.recv_into(target, size, socket.MSG_WAITALL)
+
+
+def _send_for_ever(listener: socket.socket, size: int) -> None:
+    connection, payload = listener.accept()[0], np.ones(size, np.uint8)
+    with contextlib.suppress(ConnectionError):
+        while True:
+            connection.sendall(payload)

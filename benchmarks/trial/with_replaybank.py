@@ -7,7 +7,7 @@ from typing import Any
 
 import replaybank as rb
 from benchmarks.kernels import compile_kernels
-from benchmarks.trial import data, delay, meters, processes, shapes
+from benchmarks.trial import data, delay, meters, processes, servers, shapes
 from benchmarks.trial.data import Step
 
 _NUM_ENVS = 64
@@ -65,6 +65,20 @@ def camera_add(client: rb.LocalClient) -> float:
 
 def camera_learn(client: rb.LocalClient) -> float:
     return _learn_rate(_full_of_cameras(client), data.CAMERA_BATCH)
+
+
+def camera_learn_socket(client: rb.LocalClient) -> float:
+    servers.hide_files(client)
+    return camera_learn(client)
+
+
+def camera_learn_cold(client: rb.LocalClient) -> float:
+    buffer = _full_of_cameras(client)
+
+    def learn() -> None:  # With no prefetch, which would read while the clock stands.
+        buffer.sample(data.CAMERA_BATCH).update_priorities(data.new_priorities(data.CAMERA_BATCH))
+
+    return meters.prepared_call_rate(learn, lambda: servers.drop_from_memory(servers.block_files(client)))
 
 
 def state_bytes(client: rb.LocalClient) -> float:
@@ -156,12 +170,13 @@ def _learn_rate(buffer: rb.Buffer, batch_size: int, **sample_options: Any) -> fl
 
 def _bytes_per_step(client: rb.LocalClient, steps: list[Step]) -> float:
     # The buffer is created inside the measurement, so whatever it allocates up front is counted.
-    return meters.bytes_per_step(client.pid, lambda steps: _write(_prioritized(client), steps), steps)
+    memory = meters.bytes_per_step(client.pid, lambda steps: _write(_prioritized(client), steps), steps)
+    return memory + servers.size_of(servers.block_files(client)) / len(steps)
 
 
 def _on_fresh_server(workload: Callable[[rb.LocalClient], float]) -> float:
     compile_kernels()
-    with rb.local() as client:
+    with servers.logged_server() as client:
         return workload(client)
 
 
@@ -179,6 +194,8 @@ WORKLOADS = {
         sequence_learn,
         camera_add,
         camera_learn,
+        camera_learn_socket,
+        camera_learn_cold,
         state_bytes,
         pixel_bytes,
     )

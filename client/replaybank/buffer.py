@@ -94,7 +94,10 @@ class Buffer:
         timeout: float | None = None,
         **options: Unpack[SampleOptions],
     ) -> Batches:
-        """The learner's fast path: endless batches, `prefetch` of them requested ahead (2; none from a queue)."""
+        """The learner's fast path: endless batches, `prefetch` of them requested ahead.
+
+        That is by default 2, with a `seed` 1, and from a queue none.
+        """
         call = sample_call(self._calls, batch_size, timeout, options)
         return Batches(self._driver, self._calls, call, checked_prefetch(self._calls, prefetch))
 

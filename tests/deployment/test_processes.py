@@ -61,3 +61,21 @@ def test_the_client_imports_no_heavy_module():
     loaded = set(run_python("import sys, replaybank; print(*sys.modules)").stdout.split())
     assert "replaybank" in loaded
     assert not loaded & {"replaybank_server", "fastapi", "numba", "pydantic", "httpx", "torch", "gymnasium", "asyncio"}
+
+
+def test_forked_writers_never_take_a_number_that_their_parent_had_left_over(circular):
+    buffer = circular(1000)
+    writers = [buffer.writer() for _ in range(40)]
+    for left_over in writers[20:]:
+        left_over.close()
+
+    def add():
+        for writer in writers[:20]:
+            writer.add({"n": 0})
+
+    children = [multiprocessing.get_context("fork").Process(target=add) for _ in range(3)]
+    for child in children:
+        child.start()
+    for child in children:
+        child.join(60)
+    assert len(buffer) == 60

@@ -67,7 +67,7 @@ def test_a_server_of_the_first_release_is_named():
 def test_fields_are_cut_as_the_buffer_s_schema_says_whatever_a_newer_rule_would(serve, monkeypatch):
     server, images = serve(), film(12, (32, 32)).reshape(3, 4, 32, 32)
     ids = rb.connect(server.url).create("a", capacity=9).append({"x": images[:1]})
-    monkeypatch.setattr("replaybank.protocol.schema.schema.stack_of", lambda shape: Stack(1, 2048, 2))
+    monkeypatch.setattr("replaybank.protocol.schema.schema.stack_of", lambda shape, itemsize: Stack(1, 2048, 2))
     rb.connect(server.url).create("b", capacity=9).append({"x": images})
     buffer = rb.connect(server.url).buffer("a")
     buffer.append({"x": images[1:]})

@@ -137,7 +137,7 @@ def test_damage_is_reported_kept_and_salvaged(server, client):
     frames = film(6, (40, 40))
     for n in range(6):
         rows = {"n": [n], "next_n": [n + 1], "reward": [1], "terminated": [False], "frame": frames[n : n + 1]}
-        buffer.append(rows | {"mark": [b"<%d>" % n]}, priorities=n + 1, stream="s")
+        buffer.append(rows | {"mark": np.frombuffer(b"<%d>" % n, np.uint8)[None]}, priorities=n + 1, stream="s")
     server.stop()
     path = segment(server, "a")
     flip(path, path.read_bytes().index(b"<2>"))

@@ -1,17 +1,15 @@
 """What recovery gives, against the buffer that wrote the files."""
 
 import asyncio
-import itertools
 import os
 import shutil
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import replaybank as rb
-from catalogs import SETTINGS, OpenCatalog, act, append, chunk_of, contents, create, sample
+from catalogs import SETTINGS, OpenCatalog, act, append, chunk_of, contents, create, in_one_thread, sample
 from checks import numbered
 from replaybank_server.core.settings import Settings
 from replaybank_server.persistence.files.records import Kind
@@ -24,27 +22,8 @@ SEEDS = int(os.environ.get("RECOVERY_SEEDS", 6))
 
 
 @pytest.fixture(autouse=True)
-def small_segments(monkeypatch):
-    monkeypatch.setattr("replaybank_server.persistence.journal.SEGMENT_BYTES", 5000)
-    monkeypatch.setattr("replaybank_server.persistence.compaction._SLICE_BYTES", 1000)
-    monkeypatch.setattr("replaybank_server.persistence.files.blocks.FILE_BYTES", 2000)
-    monkeypatch.setattr("os.fsync", lambda descriptor: None)
-
-
-@pytest.fixture(autouse=True)
-def no_threads_or_clock(monkeypatch):
-    """The seed alone decides how changes and disk work interleave."""
-
-    async def in_a_later_turn(function, *arguments, **options):
-        await asyncio.sleep(0)
-        result = function(*arguments, **options)
-        await asyncio.sleep(0)
-        return result
-
-    clock = SimpleNamespace(monotonic=itertools.count(step=0.1).__next__)
-    monkeypatch.setattr("asyncio.to_thread", in_a_later_turn)
-    monkeypatch.setattr("replaybank_server.persistence.maintenance.time", clock)
-    monkeypatch.setattr("replaybank_server.persistence.compaction.time", clock)
+def small_files(monkeypatch):
+    in_one_thread(monkeypatch)
 
 
 async def live(catalog, settings, rng, actions):

@@ -25,7 +25,7 @@ from hypothesis.stateful import (
 )
 
 import replaybank as rb
-from model.comparisons import assert_drawn, assert_rows, assert_values, has_probabilities
+from model.comparisons import assert_drawn, assert_info, assert_rows, assert_values, has_probabilities
 from model.plain import PlainClient, as_batch
 from model.queue import Queue
 from model.ring import Ring
@@ -46,7 +46,8 @@ SITECUSTOMIZE = """
 import sys
 if "replaybank_server" in sys.orig_argv:
     from replaybank_server.persistence import journal
-    journal.SEGMENT_BYTES = 2**12
+    from replaybank_server.persistence.files import blocks
+    journal.SEGMENT_BYTES = blocks.FILE_BYTES = 2**12
 """
 
 CAPACITIES = [7, 27, 12, 3, 2, 1]
@@ -165,6 +166,9 @@ class Machine(RuleBasedStateMachine):
             choices += 2 * [(self.take_over_http, {"place": place, "size": 1, "bound": None}) for place in PLACES]
         if on_a_queue(self) and len(self.model.batches) > 1:
             choices += 8 * [(self.settle_over_http, {"how": "give back", "random": random})]
+        if self.fast_steps % 8 == 1:
+            choices += [(self.snapshot, {"label": "x"})]
+            choices += [(self.restore, {"forks": False, "random": random})] * bool(self.subject.snapshots)
         if self.model.is_prioritized and has_rows(self):
             choices += [(self.update_priorities, {"random": random})]
         if on_a_ring(self) and has_rows(self):
@@ -555,6 +559,23 @@ class Machine(RuleBasedStateMachine):
             self.model.lose_readers()
             subject.readers = {}
 
+    @precondition(now_and_then)
+    @rule(label=st.sampled_from(["x", "y"]))
+    def snapshot(self, label):
+        self.subject.take_snapshot(label)
+
+    @precondition(lambda self: self.subject.snapshots)
+    @rule(forks=st.booleans(), random=randoms)
+    def restore(self, forks, random):
+        subject, label = self.subject, random.choice(sorted(self.subject.snapshots))
+        if not forks:
+            subject.restore(label)
+            return
+        fork, model = self.client.restore(self.buffer.name, label, into="fork"), subject.model_from(label)
+        assert_info(fork.info(), model)
+        assert_rows(fork.at(slice(None)), model.rows)
+        self.client.delete("fork")
+
     # The server
 
     @precondition(may_be_slow)
@@ -579,14 +600,16 @@ class Machine(RuleBasedStateMachine):
     @rule()
     def compact(self):
         """Fills the rings' logs with write-backs of which the last undoes the others."""
-        filler, current = [{"text": f"{i:04}" * 500} for i in range(150)], self.subject
+        filler, current = [{"text": f"{i:04}" * 25} for i in range(2500)], self.subject
         rings = [subject for subject in self.subjects if isinstance(subject.model, Ring) and subject.model.rows]
         for self.subject in rings:
             row = self.model.rows[-1]
             self.write_back_to_both([row.id] * (len(filler) + 1), [*filler, {"text": row.values["text"]}])
         self.subject = current
-        eventually(lambda: all(subject.buffer.info()["bytes"]["disk"] < 2000 * len(filler) for subject in rings))
-        self.fast_steps = STEPS_BETWEEN_SLOW_RULES - 15  # So that a restart soon finds a snapshot and a log after it.
+        eventually(lambda: all(subject.buffer.info()["bytes"]["disk"] < 200_000 for subject in rings))
+        self.fast_steps = (
+            STEPS_BETWEEN_SLOW_RULES - 15
+        )  # So that a restart soon finds compacted rows and a log after it.
 
 
 @pytest.fixture

@@ -136,9 +136,8 @@ def test_saved_files_hold_no_token_and_training_resumes(serve, monkeypatch, tmp_
 
     model.replay_buffer.close()
     client.delete("sb3")
-    loaded.load_replay_buffer(tmp_path / "buffer.pkl")
-    with pytest.raises(rb.ReplayError, match="sb3"):
-        loaded.replay_buffer.size()
+    with pytest.raises(rb.NotFound, match="'sb3' has no snapshot"):
+        loaded.load_replay_buffer(tmp_path / "buffer.pkl")
     server.kill()
     assert action_space.contains(algorithm.load(tmp_path / "plain.zip").predict(VECTOR.sample())[0])
 
@@ -254,6 +253,18 @@ def test_a_run_resumes_with_any_number_of_environments(client, first, second, ca
     assert (len(client.buffer("sb3")), client.buffer("sb3").info()["capacity"]) == (42, capacity)
     model_on(client, SAC, noisy(), {"buffer_size": 1200}, if_exists="resume").learn(1).replay_buffer.close()
     assert (len(client.buffer("sb3")), client.buffer("sb3").info()["capacity"]) == (43, 1200)
+
+
+def test_loading_a_saved_buffer_goes_back_to_it(client, tmp_path):
+    model = model_on(client, SAC, noisy()).learn(10)
+    model.save_replay_buffer(tmp_path / "early.pkl")
+    early = client.buffer("sb3").at(slice(None)).data
+    model.learn(15, reset_num_timesteps=False).save_replay_buffer(tmp_path / "late.pkl")
+    model.learn(5, reset_num_timesteps=False).load_replay_buffer(tmp_path / "early.pkl")
+    np.testing.assert_equal(client.buffer("sb3").at(slice(None)).data, early)
+    assert model.learn(2, reset_num_timesteps=False).replay_buffer.size() == 12
+    model_on(client, SAC, noisy(), if_exists="replace").learn(1).load_replay_buffer(tmp_path / "late.pkl")
+    assert len(client.buffer("sb3")) == 25
 
 
 def test_a_saved_buffer_loads_into_a_model_with_more_environments(client, tmp_path):

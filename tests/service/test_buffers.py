@@ -69,17 +69,17 @@ def test_bad_names(client, name):
 
 def test_too_large_is_refused_at_once(client):
     with pytest.raises(rb.OutOfSpace, match=r"needs 40 GB.* 4 GB"):
-        client.create("a", capacity=1_000_000, schema={"x": rb.Field(10_000)})
-    buffer = client.create("a", capacity=1_000_000)
+        client.create("a", capacity=40_000_000, schema={"x": rb.Field(246)})
+    buffer = client.create("a", capacity=40_000_000)
     with pytest.raises(rb.OutOfSpace, match="needs 40 GB"):
-        buffer.append({"x": np.zeros((1, 10_000), np.float32)})
-    buffer.append({"x": np.zeros((1, 100))})
+        buffer.append({"x": np.zeros((1, 246), np.float32)})
+    buffer.append({"x": np.zeros((1, 8)), "large": np.zeros((1, 10_000))})
     with pytest.raises(rb.InvalidRequest, match="over the limit"):
         buffer.sample(4_000_000)
 
 
 def test_deleting_returns_the_budget(client):
-    settings = {"capacity": 75_000, "schema": {"x": rb.Field(10_000)}}
+    settings = {"capacity": 3_000_000, "schema": {"x": rb.Field(246)}}
     client.create("a", **settings)
     client.create("a", **settings, if_exists="replace")
     with pytest.raises(rb.OutOfSpace, match=r"others hold 3(\.\d+)? GB"):

@@ -7,7 +7,7 @@ import pytest
 
 import replaybank as rb
 from catalogs import OpenCatalog, append, chunk_of, create, sample
-from checks import numbered
+from checks import noise, numbered
 from replaybank_server.api.http.backpressure import Allowance, AppendGate
 from replaybank_server.core import receipts
 from servers import eventually, waiting
@@ -120,25 +120,37 @@ def test_the_limit_on_a_queue_s_readers(tmp_path, monkeypatch):
         asyncio.run(run(catalog))
 
 
-def test_frames_that_outgrow_the_budget_are_refused_and_lose_nothing():
-    noise = np.random.default_rng(0).integers(256, size=(30, 1000, 100), dtype=np.uint8)
-    with rb.local(max_memory="2MB") as client:
-        buffer = client.create("a", capacity=100)
-        buffer.append({"image": noise[:15]})
-        with pytest.raises(rb.OutOfSpace, match=r"max-memory of 2 MB.*max_bytes"):
-            buffer.append({"image": noise[15:]})
-        assert np.array_equal(buffer.at(slice(None))["image"], noise[:15])
-        buffer.clear()
-        assert len(buffer.append({"image": noise[15:]})) == 15
+def test_an_index_that_outgrows_the_budget_is_refused_and_loses_nothing():
+    texts = [str(n) for n in range(50_000)]
+    with rb.local(max_memory="3MB") as client:
+        buffer = client.create("a", capacity=50_000)
+        buffer.append({"text": texts[:25_000]})
+        with pytest.raises(rb.OutOfSpace, match=r"max-memory of 3 MB.*lower capacity"):
+            buffer.append({"text": texts[25_000:]})
+        assert buffer.at(slice(None))["text"] == texts[:25_000]
+        client.create("a", capacity=15_000, if_exists="resume")
+        for start in range(25_000, 50_000, 5000):
+            buffer.append({"text": texts[start : start + 5000]})
+        assert buffer.at(slice(None))["text"] == texts[-15_000:]
+
+
+def test_a_reply_may_be_larger_than_memory_only_where_it_is_sent_as_it_is_read():
+    with rb.local(max_memory="4MB", max_body="1MB") as client:
+        frames, rows = client.create("frames", capacity=1), client.create("rows", capacity=1)
+        frames.append({"x": noise(1, (100, 100))})
+        rows.append({"x": np.zeros((1, 100))})
+        assert (frames.sample(10_000)["x"] == noise(1, (100, 100))).all()
+        with pytest.raises(rb.OutOfSpace, match="would take 8 MB of the server's memory"):
+            rows.sample(10_000)
 
 
 def test_refusals_for_size_name_what_to_change():
     with rb.local(max_memory="2MB", max_body="100kB") as client:
         with pytest.raises(rb.InvalidRequest, match="max-body of 100 kB: it has to fit one request"):
             client.publish("policy", np.zeros(50_000))
-        with pytest.raises(rb.OutOfSpace, match="max_bytes is set aside at once"):
-            client.create("a", capacity=9, max_bytes="2.001MB", schema={"text": rb.Field(dtype=str)})
-        client.create("b", capacity=9, max_bytes="1.999MB", schema={"text": rb.Field(dtype=str)})
+        with pytest.raises(rb.OutOfSpace, match="24 bytes are set aside for each of 84,000 rows, so lower its"):
+            client.create("a", capacity=84_000, max_bytes="9GB", schema={"text": rb.Field(dtype=str)})
+        client.create("b", capacity=10**6, max_bytes="1.999MB", schema={"text": rb.Field(dtype=str)})
         with pytest.raises(rb.OutOfSpace, match="so 15 kB are lacking"):
             client.create("c", capacity=1000)
 
@@ -174,7 +186,7 @@ def test_large_bodies_wait_for_room():
 
 
 def test_waiting_appends_keep_nobody_out():
-    rows = {"x": np.zeros((1, 100_000))}
+    rows = {"x": noise(1, (800_000,))}
     with rb.local(max_body="1MB", max_memory="20MB") as client, ThreadPoolExecutor(6) as pool:
         queue, other = client.create("q", capacity=1, kind="queue"), client.create("other", capacity=1)
         appends = [pool.submit(queue.append, rows) for _ in range(6)]

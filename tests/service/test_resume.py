@@ -30,18 +30,16 @@ def test_the_newest_rows_stay_with_their_ids_and_priorities(serve, durable):
     assert probabilities(buffer) == pytest.approx({5: 5 / 18, 6: 6 / 18, 7: 7 / 18})
     buffer = client.create("a", capacity=9, **settings)
     assert buffer.append(numbered(8, 12))[0] == ids[-1] + 1 and stored(buffer) == list(range(5, 12))
-    assert durable or not list(server.data_dir.glob("buffers/*/*.snapshot"))
+    eventually(lambda: durable or not list(server.data_dir.glob("buffers/*/*.snapshot")))
     server.crash_and_restart()
     assert (stored(buffer), buffer.info()["capacity"]) == (list(range(5, 12)) if durable else [], 9)
 
 
-def test_a_buffer_that_frames_have_stopped_goes_on_under_max_bytes():
+def test_a_new_max_bytes_keeps_the_newest_frames():
     noise = np.random.default_rng(0).integers(256, size=(30, 1000, 100), dtype=np.uint8)
     with rb.local(max_memory="2MB") as client:
         buffer = client.create("a", capacity=100)
         buffer.append({"image": noise[:15]})
-        with pytest.raises(rb.OutOfSpace, match="resume the buffer with a max_bytes"):
-            buffer.append({"image": noise[15:]})
         client.create("a", capacity=100, max_bytes="1MB", if_exists="resume")
         assert np.array_equal(buffer.at(slice(None))["image"], noise[6:15])
         buffer.append({"image": noise[15:]})
@@ -121,6 +119,7 @@ def test_a_crash_or_a_full_disk_at_any_point_leaves_the_old_buffer_or_the_new(tm
             calls.append(call)
             if len(calls) == failing:
                 shutil.copytree(tmp_path / str(failing), tmp_path / f"crash{failing}")
+            if len(calls) in (failing, failing + 1):  # The second try has the disk's reserve.
                 raise OSError(errno.ENOSPC, "No space left on device")
             return real(*arguments)
 
@@ -135,7 +134,7 @@ def test_a_crash_or_a_full_disk_at_any_point_leaves_the_old_buffer_or_the_new(tm
         await append(catalog.services["a"], chunk_of(numbered(8, 9)))
         return contents(catalog.services["a"])["rows"]["n"].tolist()
 
-    for failing in range(1, 30):
+    for failing in range(1, 40):
         calls = []
         with OpenCatalog(tmp_path / str(failing)) as catalog:
             expected = asyncio.run(run(catalog, failing))

@@ -40,11 +40,11 @@ def test_a_paused_server_stops_the_writer_at_its_limit(serve, monkeypatch):
     monkeypatch.setattr("replaybank.net.retry.WAIT_SLICE", 0.1)
     server = serve()
     buffer = rb.connect(server.url, timeout=1).create("a", capacity=5000)
-    writer, filler, added = buffer.writer(), np.zeros(2500, np.float32), 0
+    writer, filler, added = buffer.writer(), np.random.default_rng(0).random(2500, np.float32), 0
     server.pause()
     with pytest.raises(rb.Unavailable, match="rows for buffer 'a' are not sent"):
         for added in range(5000):
-            writer.add({"n": added, "filler": filler})
+            writer.add({"n": added, "filler": filler + added})
     assert added * filler.nbytes == pytest.approx(BACKLOG_BYTES, rel=0.05)
     with pytest.raises((rb.Timeout, rb.Unavailable), match=f"{added} rows"):
         writer.close(timeout=0.1)

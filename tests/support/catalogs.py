@@ -1,13 +1,15 @@
 """A catalog in the test's own process, for checks that need thousands of recoveries."""
 
 import asyncio
+import itertools
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from types import SimpleNamespace
 
 import numpy as np
 
 import replaybank as rb
-from checks import film
+from checks import film, noise
 from replaybank.protocol.rows.packer import Packer
 from replaybank.protocol.rows.replies import decode_rows
 from replaybank.protocol.rows.stream_keys import CUT, RESET
@@ -23,7 +25,7 @@ from replaybank_server.service.catalog import Catalog
 from replaybank_server.service.deliveries import Turn
 from replaybank_server.service.waiters import Caller
 
-FRAMES = film(40, (32, 32))
+FRAMES = np.concatenate([film(40, (32, 32)), noise(10, (32, 32))])
 CALLER = Caller(lambda: asyncio.sleep(1), lambda size: None, timeout=0)
 SETTINGS = [
     {"capacity": 27},
@@ -46,6 +48,28 @@ class OpenCatalog:
         for service in self.catalog.services.values():
             service.journal.log.close()
         self.data.close()
+
+
+def in_one_thread(monkeypatch):
+    """With small files, and with no clock, so that a seed alone decides how changes and disk work interleave."""
+
+    async def in_a_later_turn(function, *arguments, **options):
+        await asyncio.sleep(0)
+        result = function(*arguments, **options)
+        await asyncio.sleep(0)
+        return result
+
+    clock = SimpleNamespace(monotonic=itertools.count(step=0.1).__next__)
+    monkeypatch.setattr("asyncio.to_thread", in_a_later_turn)
+    monkeypatch.setattr("os.fsync", lambda descriptor: None)
+    for name, value in {
+        "maintenance.time": clock,
+        "compaction.time": clock,
+        "compaction._SLICE_BYTES": 1000,
+        "journal.SEGMENT_BYTES": 5000,
+        "files.blocks.FILE_BYTES": 1000,
+    }.items():
+        monkeypatch.setattr(f"replaybank_server.persistence.{name}", value)
 
 
 def random_rows(rng, count):

@@ -1,5 +1,7 @@
 """Rows that carry their own number, and assertions about draws."""
 
+from contextlib import suppress
+
 import numpy as np
 
 
@@ -32,3 +34,17 @@ def film(count, shape, seed=0):
     frames = np.tile(rng.integers(256, size=size // 8 + 1, dtype=np.uint8).repeat(8)[:size], (count, 1))
     frames[np.arange(count)[:, None], rng.integers(size, size=(count, 6))] ^= 0x55
     return frames.reshape(count, *shape)
+
+
+def noise(count, shape, seed=0):
+    """Frames like a camera's, which do not compress."""
+    return np.random.default_rng(seed).integers(256, size=(count, *shape), dtype=np.uint8)
+
+
+def block_files(data_dir, name="*"):
+    """Those that are not empty, oldest first."""
+    found = []
+    for path in sorted(data_dir.glob(f"buffers/{name}.*/*.blocks")):
+        with suppress(FileNotFoundError):
+            found += [path] if path.stat().st_size else []
+    return found

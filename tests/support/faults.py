@@ -1,6 +1,7 @@
 """Writers and learners through `kill -9`s and a bad link: python tests/support/faults.py [--kills 100] [--seed 0]
 
-Checks that no acknowledged row is lost, doubled or torn, and that no cleared row returns.
+Checks that no acknowledged row is lost, doubled or torn, that no cleared row returns, and that a
+snapshot is restored whole.
 """
 
 import argparse
@@ -16,11 +17,12 @@ from pathlib import Path
 import numpy as np
 
 import replaybank as rb
-from checks import film
+from checks import film, noise
 from proxy import Proxy
 from servers import Server
 
 FRAMES = film(97, (32, 32))
+VIEWS = noise(7, (128, 128, 3))
 WRITERS = 3
 
 
@@ -32,6 +34,13 @@ def rows_of(actor, n):
     return values | {"reward": (n % 3).astype(np.float32), "terminated": n % 50 == 49}
 
 
+def views_of(n):
+    """The blank stays in use for ever, and so has to be moved out of each file that is nearly dead."""
+    n, views = np.array(n), VIEWS[np.array(n) % len(VIEWS)]
+    views[:, 0, :8, 0] = n.astype("<i8")[:, None].view(np.uint8)
+    return {"n": n, "view": views, "blank": VIEWS[n * 0]}
+
+
 def assert_whole(batch):
     np.testing.assert_equal(batch.data, rows_of(batch["actor"], batch["n"]))
 
@@ -41,6 +50,7 @@ class Run:
         self.client = client = rb.connect(url, timeout=120)
         self.kept = client.create("kept", capacity=5_000_000, kind="prioritized", min_size=1)
         self.turning = client.create("turning", capacity=500, min_size=1)
+        self.cameras = client.create("cameras", capacity=150, kind="prioritized")
         self.queue = client.create("queue", capacity=200, kind="queue", min_size=1)
         self.stopping = threading.Event()
 
@@ -81,6 +91,26 @@ class Run:
             assert self.client.fetch("policy") == (version, [turn])
         return total
 
+    def film_and_go_back(self):
+        """Large frames, whose files are read here, emptied, removed, and shared with snapshots."""
+        expected, saved, total, rng = [], {}, 0, random.Random(0)
+        for _ in self.turns(0.01):
+            new = range(total, total := total + rng.randrange(1, 60))
+            ids = self.cameras.append(views_of(new))
+            self.cameras.update(ids[::7], {"view": views_of(new)["view"][::7] ^ 1})
+            self.cameras.update(ids[::7], {"view": views_of(new)["view"][::7]})
+            expected, label = [*expected, *new][-150:], rng.choice("abc")
+            if rng.random() < 0.15:
+                self.cameras.snapshot(label, replace=True)
+                saved[label] = expected
+            elif rng.random() < 0.1 and label in saved:
+                self.client.restore("cameras", label)
+                expected = saved[label]
+            batch = self.cameras.at(slice(None))
+            assert batch["n"].tolist() == expected
+            np.testing.assert_equal(batch.data, views_of(expected))
+        return total
+
     def read(self, writer):
         taken = []
         with self.queue.batches(16, timeout=0.2) as batches:
@@ -108,18 +138,19 @@ class Run:
 
 def survive(directory, kills, seed):
     rng, server = random.Random(seed), Server(directory / "data").start()
-    with Proxy(server.url) as proxy, ThreadPoolExecutor(WRITERS + 4) as pool:
+    with Proxy(server.url) as proxy, ThreadPoolExecutor(WRITERS + 5) as pool:
         run = Run(proxy.url)
         try:
             proxy.on_request = proxy.on_reply = lambda data: rng.choice([None] * 60 + ["drop", "cut", 0.02])
             writers = [pool.submit(run.write, run.kept, actor) for actor in range(WRITERS)]
             feeder = pool.submit(run.write, run.queue, 0)
             others = [pool.submit(run.learn), pool.submit(run.turn_over), pool.submit(run.read, feeder)]
+            others.append(pool.submit(run.film_and_go_back))
             for _ in range(kills):
                 time.sleep(rng.uniform(0.1, 1.6))
                 server.crash_and_restart()
             run.stopping.set()
-            counts, (batches, turned, queued) = ([job.result() for job in jobs] for jobs in (writers, others))
+            counts, (batches, turned, queued, filmed) = ([job.result() for job in jobs] for jobs in (writers, others))
             proxy.on_request = proxy.on_reply = lambda data: None
             run.audit(counts)
         finally:
@@ -131,6 +162,7 @@ def survive(directory, kills, seed):
         "batches": batches,
         "turned over": turned,
         "queued": queued,
+        "filmed": filmed,
         "link faults": proxy.faults,
     }
 

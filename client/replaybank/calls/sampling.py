@@ -19,7 +19,9 @@ def sample_call(calls: BufferCalls, batch_size: int, timeout: float | None, opti
 
 def checked_prefetch(calls: BufferCalls, prefetch: int | None) -> int:
     if not calls.is_queue:
-        return 2 if prefetch is None else checked_count(prefetch, "prefetch", least=0)
+        if prefetch is not None:
+            return checked_count(prefetch, "prefetch", least=0)
+        return 2 if calls.summary["seed"] is None else 1  # Two requests could reach the generator in either order.
     if prefetch:
         raise InvalidRequest("a queue has no prefetch: it would take rows that the learner may never see")
     return 0

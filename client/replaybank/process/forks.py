@@ -1,5 +1,6 @@
 """Objects that must let go of their parent's sockets, locks and rows in a forked child."""
 
+import itertools
 import os
 import weakref
 from typing import Protocol
@@ -9,15 +10,17 @@ class ForkAware(Protocol):
     def _start_afresh(self) -> None: ...
 
 
-_watched: weakref.WeakSet[ForkAware] = weakref.WeakSet()
+# In the order in which they were made: a writer takes a number from a pool, which must have been emptied before.
+_watched: weakref.WeakValueDictionary[int, ForkAware] = weakref.WeakValueDictionary()
+_serials = itertools.count()
 
 
 def restart_in_children(holder: ForkAware) -> None:
-    _watched.add(holder)
+    _watched[next(_serials)] = holder
 
 
 def _after_fork() -> None:
-    for holder in list(_watched):
+    for holder in list(_watched.values()):
         holder._start_afresh()
 
 

@@ -25,11 +25,10 @@ from ..core.storage.extents import EXTENT, Unread, extents_of
 from ..persistence.files.log import Log
 from ..persistence.files.shelf import BlockDamage, Shelf
 from ..persistence.files.transfer import HEADER_BYTES
-from .waiters import Caller
+from .waiters import PIECE_BYTES, Caller
 
 logger = logging.getLogger("replaybank")
 
-PIECE_BYTES = 2**20
 _LARGE_FRAME_BYTES = 2**14  # From here on, a system call for each frame costs a caller less than the socket does.
 _FAULT_BYTES = 1024
 # Frames go in their final order, repeats and blanks included, if at least this share of them must be sent raw anyway.

@@ -6,6 +6,7 @@ in memory twice, and after a crash the buffer is the old one or the new one, who
 
 import asyncio
 import shutil
+from contextlib import suppress
 from pathlib import Path
 
 from replaybank.protocol.errors import OutOfSpace
@@ -36,7 +37,8 @@ async def write_under(design: Design, old: Journal, draft: Path) -> None:
 
 async def load(data: DataDirectory, folder: Path, name: str, memory_limit: int) -> Maintenance:
     """The caller has set the memory aside."""
-    await asyncio.to_thread(data.sync_area, "buffers")
+    with suppress(OSError):  # `empty_discarded` tries again before the old folder goes.
+        await asyncio.to_thread(data.sync_area, "buffers")
     replay = Replay(Quota(Budget(memory_limit), name), Log(folder, data.disk), read_back=True)
     maintenance = await asyncio.to_thread(recover, replay)
     assert maintenance is not None

@@ -15,6 +15,7 @@ logger = logging.getLogger("replaybank")
 
 _LOG_SECONDS = 10.0
 _COPIES = 3
+PIECE_BYTES = 2**20
 
 # Why a call cannot go ahead now, or None.
 Obstacle = Callable[[], str | None]
@@ -35,8 +36,12 @@ class Caller:
     proof: bytes | None = None
 
     def check_room_for(self, rows: int, schema: Schema) -> None:
-        """Any other format has the rows decoded, and then encoded."""
-        self.check_room(rows * (schema.width if self.takes_pieces else _COPIES * schema.raw_bytes))
+        if not self.takes_pieces:  # The rows are decoded, and then encoded.
+            self.check_room(rows * _COPIES * schema.raw_bytes)
+        elif schema.groups:
+            self.check_room(rows * schema.width + min(rows * schema.raw_bytes, PIECE_BYTES))
+        else:
+            self.check_room(rows * schema.width)
 
 
 class _Waiter:

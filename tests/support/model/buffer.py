@@ -51,6 +51,11 @@ class Buffer:
     def clear(self):
         self.rows, self.episodes = [], []
 
+    def go_back(self):
+        """As it is restored. No later row follows the saved ones."""
+        self.is_starved = False
+        self.take_over_streams(self)
+
     def take_over_streams(self, replaced):
         """The episodes that were under way have lost their first steps."""
         for name, stream in replaced.streams.items():

@@ -63,6 +63,10 @@ class Queue(Buffer):
             self.give_back(reader)
         self.is_starved, self.starved_bounds = False, []
 
+    def go_back(self):
+        super().go_back()
+        self.lose_readers()
+
     def clear(self):
         super().clear()
         self.batches = {}

@@ -1,5 +1,6 @@
 """A real buffer beside its model, with the writers and readers that are open on it."""
 
+import copy
 import itertools
 import math
 
@@ -25,6 +26,7 @@ class Subject:
         self.first_fresh_n = 0  # The iterator may yield no row from before this one.
         self.generation = None
         self.bound = None  # The last `min_version`. Checks keep to it, so that rows also arrive under a bound.
+        self.snapshots = {}  # By label, the model as it was.
         self.note_replace(settings)
 
     def call(self, method, route, message):
@@ -103,6 +105,28 @@ class Subject:
             model.ratio.is_exact = False
             if model.is_prioritized:
                 self._note_lost_priorities()
+        self._forget_who_was_passed_over()
+
+    def take_snapshot(self, label):
+        self.close_iterator()
+        self.check()
+        self.buffer.snapshot(label, replace=True)
+        self.snapshots[label] = copy.deepcopy(self.model)
+        assert self.buffer.snapshots().keys() == self.snapshots.keys()
+
+    def model_from(self, label):
+        model = copy.deepcopy(self.snapshots[label])
+        model.go_back()
+        return model
+
+    def restore(self, label):
+        self.close_writers()
+        self.close_iterator()
+        self.client.restore(self.buffer.name, label)
+        self.model, self.requests, self.readers, self.first_fresh_n = self.model_from(label), {}, {}, 0
+        for stream in ("writer", *range(NUM_ENVS)):  # The next writers are others.
+            self.model.streams.pop(stream, None)
+        self._note_new_generation()
         self._forget_who_was_passed_over()
 
     def open_writers(self):

@@ -28,6 +28,8 @@ _compress: Any = cramjam.lz4.compress_block
 _WORTH_IT = 0.9
 _REST_FRAMES = 32  # How long a way of coding that did not pay is left untried.
 _KEY_PAYS_AFTER = 4
+_LOOK_FRAMES = 32
+_BETTER_KEY = 0.7
 _STILL = 0.25  # A frame that does not compress becomes a key if less than this share of its bytes has changed.
 
 
@@ -191,6 +193,8 @@ class _Coder:
             if size < key_size and size * self._uses < self._spent:
                 self._uses += 1
                 self._spent += size
+                if key_size == len(frame) and self._uses % _LOOK_FRAMES == 0:
+                    self._look_for_background(frame, pixels, size)
                 return Block._make((digest, difference, key))
             self._key, self._rest = None, _REST_FRAMES * (self._uses < _KEY_PAYS_AFTER)
         resting, self._rest = self._rest > 0, max(self._rest - 1, 0)
@@ -204,6 +208,16 @@ class _Coder:
             return self._begin_key(frame, digest, bytes(frame))
         self._rest = min(self._raw_frames, _REST_FRAMES)
         return self._raw(frame, digest)
+
+    def _look_for_background(self, frame: memoryview | bytes, key: Array, size: int) -> None:
+        """A raw key is too dear to renew often. One without the things that move halves every later difference."""
+        earlier, self._last_raw = np.frombuffer(self._last_raw or frame, _PIXEL), bytes(frame)
+        pixels = np.frombuffer(frame, _PIXEL)
+        background = np.where(earlier == pixels, pixels, key)
+        if len(_compress(pixels ^ background, store_size=False)) < _BETTER_KEY * size and self._uses > _LOOK_FRAMES:
+            stored = background.tobytes()
+            self._key, self._uses = (Block(digest_of(stored, KEY_SEED), stored), background, len(stored)), 1
+            self._spent = len(stored)
 
     def _raw(self, frame: memoryview | bytes, digest: bytes) -> Block:
         self._last_raw = bytes(frame)

@@ -12,13 +12,13 @@ from pydantic import ValidationError
 from starlette.types import Receive, Scope, Send
 
 from replaybank.protocol.blocks.proof import PROOF_HEADER
-from replaybank.protocol.errors import InvalidRequest, ReplayError, ServerFault, Unavailable
+from replaybank.protocol.errors import BY_NAME, InvalidRequest, ReplayError, ServerFault, Unavailable
 from replaybank.protocol.limits import format_size
 from replaybank.protocol.wire import Bytes, Later, mismatch
 
 from ...core.settings import RoleNames
-from ...service.block_replies import PIECE_BYTES
 from ...service.catalog import Catalog
+from ...service.waiters import PIECE_BYTES
 from ..formats.codecs import JSON, PACKED, Codec, codec_named
 from .access import Headers
 from .backpressure import LARGE_BYTES, Traffic
@@ -41,7 +41,8 @@ class Answer(NamedTuple):
 
 def refusal(error: ReplayError, headers: Headers) -> Answer:
     codec = codec_named(headers.get(b"accept")) or codec_named(headers.get(b"content-type")) or JSON
-    body = codec.encode({"error": type(error).__name__, "message": str(error)[:2000].encode(errors="replace").decode()})
+    kind = next((each.__name__ for each in type(error).__mro__ if each.__name__ in BY_NAME), ReplayError.__name__)
+    body = codec.encode({"error": kind, "message": str(error)[:2000].encode(errors="replace").decode()})
     return Answer(error.status, codec.media_type, body, [_CHALLENGE] if error.status == 401 else [])
 
 

@@ -187,7 +187,10 @@ class RingTable(Table):
     def retune(self, settings: Settings) -> None:
         if settings.seed != self.settings.seed:
             self._rng = _generator(settings)
-        self.limiter, self.settings = self._limiter_under(settings), settings
+        self.limiter = self._limiter_under(settings)
+        if settings.max_bytes != self.settings.max_bytes:
+            self._full_from = self.store.head
+        self.settings = settings
         self.max_bytes = settings.max_bytes if self.store.pools else None  # Without blocks, the slots see to it.
         if settings.has_priorities:
             self.weights.set_mass_rule(settings.alpha, settings.eps)
