@@ -125,7 +125,7 @@ _TABLE = (
     Workload(
         "pixel_bytes",
         "bytes/step",
-        "growth of the server's resident memory and block files over the Atari steps (10,000 a game), at a capacity of 1M",
+        "growth of the server's memory and block files over the Atari steps (10,000 a game), at a capacity of 1M",
         (Target(0.55, REVERB),),
         needs_frames=True,
         lower_is_better=True,

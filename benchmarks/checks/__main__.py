@@ -1,4 +1,4 @@
-"""python -m benchmarks.checks [NAME...] runs the named checks, by default all but the soak, and prints a table."""
+"""python -m benchmarks.checks [NAME...] prints a table of the named checks: by default all but soak and cameras."""
 
 import argparse
 import importlib
@@ -15,7 +15,7 @@ def main() -> None:
     names = [name for name in names if name not in ("__main__", "rigs")]
     parser = argparse.ArgumentParser(prog="python -m benchmarks.checks", description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(names))
-    chosen = parser.parse_args().names or [name for name in names if name != "soak"]
+    chosen = parser.parse_args().names or [name for name in names if name not in ("soak", "cameras")]
     if unknown := set(chosen) - set(names):
         parser.error(f"unknown check {unknown.pop()!r}: choose from {', '.join(names)}")
     logging.getLogger("replaybank").setLevel(logging.ERROR)

@@ -11,6 +11,7 @@ from urllib.parse import urlsplit
 import numpy as np
 
 import replaybank as rb
+from benchmarks.trial.servers import logged_server
 
 BATCH_SIZE = 256
 ROWS_PER_APPEND = 250_000

@@ -8,6 +8,8 @@ from pathlib import Path
 import h5py
 import numpy as np
 
+from benchmarks.trial.servers import logged_server
+
 ROWS = 1_000_000
 EPISODE_STEPS = 1000
 

@@ -77,6 +77,33 @@ def forked(function: Callable[..., object], *arguments: object) -> Iterator[mult
         process.join()
 
 
+@contextlib.contextmanager
+def probed(call: Callable[[], object]) -> Iterator[list[float]]:
+    """Another process makes the call every few milliseconds. Afterwards the list has how long each took."""
+    seconds, count = FORK.RawArray("d", 10**6), FORK.RawValue("q", 0)
+
+    def probe() -> None:
+        call()
+        while count.value < len(seconds):
+            started = time.perf_counter()
+            call()
+            seconds[count.value] = time.perf_counter() - started
+            count.value += 1
+            time.sleep(0.002)
+
+    def wait_for_a_call() -> None:
+        before = count.value
+        while count.value == before and process.is_alive():
+            time.sleep(0.001)
+
+    waits: list[float] = []
+    with forked(probe) as process:
+        wait_for_a_call()
+        yield waits
+        wait_for_a_call()
+    waits += seconds[: count.value]
+
+
 def hold_connections(url: str, verb: str, message: object, count: int, *, repeat: bool) -> None:
     """Sends one request on each of `count` connections, and with `repeat` again after each reply, until killed."""
     body = b"".join(wire.encode(message))

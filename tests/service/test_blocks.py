@@ -25,7 +25,7 @@ def own_reads(monkeypatch):
 
     def counted(gathering):
         frames = run(gathering)
-        counts.append(len(gathering._frames))
+        counts.append(len(gathering._places))
         return frames
 
     monkeypatch.setattr(local_files._Gathering, "run", counted)

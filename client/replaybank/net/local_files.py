@@ -6,9 +6,8 @@ They are read and not mapped: a mapped file that is cut short, or has a bad sect
 import itertools
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from typing import NamedTuple
 
 import numpy as np
 from xxhash import xxh3_128_digest as digest_of
@@ -23,6 +22,9 @@ from ..protocol.recycling import recycled_bytes
 _RUN_BYTES = 2**19  # Still in the processor's cache when it is checked.
 _THREAD_BYTES = 2**22  # One core cannot use all of the memory's speed.
 _MOST_THREADS = 4
+_SHARES = 32
+
+_Run = tuple[int, int]  # Where it starts and stops.
 
 
 class LocalFiles:
@@ -58,92 +60,81 @@ class LocalFiles:
             return ""
 
 
-class _Run(NamedTuple):
-    """Frames that follow one another in a file."""
-
-    number: int
-    offset: int
-    targets: list[memoryview]
-    digests: bytes
-
-
 class _Gathering:
+    """The frames in order of their places. A *run* of them follows one another in a file, and is read in one call.
+
+    Each thread takes a few runs at a time. What is not in memory is only asked for, and waited for once all is.
+    """
+
     def __init__(self, folder: str, frame_bytes: int, frames: Array) -> None:
-        self._folder, self._frame_bytes, self._frames = folder, frame_bytes, frames
+        self._folder, self._frame_bytes = folder, frame_bytes
         self._out = recycled_bytes(len(frames) * frame_bytes)
+        order = frames["place"].argsort()
+        blanks = np.count_nonzero(frames["place"] == NOWHERE)
+        self._out.reshape(-1, frame_bytes)[order[:blanks]] = 0
+        frames, order = frames[order[blanks:]], order[blanks:]
+        places = frames["place"]
+        self._places, self._digests = places.tolist(), frames["digest"].tobytes()
+        self._targets = (order * frame_bytes).tolist()
+        begins_run = (places[1:] - places[:-1] != frame_bytes) | (places[1:] // _RUN_BYTES != places[:-1] // _RUN_BYTES)
+        self._runs = list(itertools.pairwise([0, *(np.flatnonzero(begins_run) + 1).tolist(), len(places)]))
         self._errors: list[Exception] = []
 
     def run(self) -> Array:
-        self._out.reshape(-1, self._frame_bytes)[self._frames["place"] == NOWHERE] = 0
-        runs = self._runs()
-        count = max(min(len(self._out) // _THREAD_BYTES, _MOST_THREADS, len(os.sched_getaffinity(0))), 1)
-        own, *others = (runs[len(runs) * i // count : len(runs) * (i + 1) // count] for i in range(count))
-        threads = []
-        for share in others:
-            try:
-                (
-                    thread := threading.Thread(target=self._read, args=(share,), name="replaybank-read", daemon=True)
-                ).start()
-                threads.append(thread)
-            except RuntimeError:  # The program is ending.
-                own += share
-        self._read(own, catches=())
-        for thread in threads:
-            thread.join()
+        runs, at_once = self._runs, max(len(self._runs) // _SHARES, 1)
+        shares = iter([runs[start : start + at_once] for start in range(0, len(runs), at_once)])
+        helpers = []
+        for _ in range(min(len(self._out) // _THREAD_BYTES, _MOST_THREADS, len(os.sched_getaffinity(0))) - 1):
+            with suppress(RuntimeError):  # The program is ending.
+                helper = threading.Thread(target=self._help, args=(shares,), name="replaybank-read", daemon=True)
+                helper.start()
+                helpers.append(helper)
+        self._read(shares)
+        for helper in helpers:
+            helper.join()
         if self._errors:
             raise self._errors.pop()
         return self._out
 
-    def _runs(self) -> list[_Run]:
-        size, out = self._frame_bytes, self._out.data
-        order = self._frames["place"].argsort()
-        order = order[self._frames["place"][order] != NOWHERE]
-        places, digests = self._frames["place"][order], self._frames["digest"][order].tobytes()
-        targets = [out[start : start + size] for start in (order * size).tolist()]
-        begins_run = np.diff(places, prepend=NOWHERE) != size
-        begins_run |= np.diff(places // _RUN_BYTES, prepend=NOWHERE) != 0
-        starts = np.flatnonzero(begins_run)
-        bounds = itertools.pairwise([*starts.tolist(), len(places)])
-        return [
-            _Run(place >> OFFSET_BITS, place & OFFSET_MASK, targets[start:stop], digests[16 * start : 16 * stop])
-            for place, (start, stop) in zip(places[starts].tolist(), bounds, strict=True)
-        ]
-
-    def _read(self, runs: list[_Run], catches: tuple[type[Exception], ...] = (Exception,)) -> None:
-        """What is not in memory is first asked for, all at once, and only then waited for."""
+    def _help(self, shares: Iterator[list[_Run]]) -> None:
         try:
-            cold = []
-            for descriptor, run in self._opened(runs):
-                if not self._is_read(descriptor, run, os.RWF_NOWAIT):
-                    os.posix_fadvise(
-                        descriptor, run.offset, len(run.targets) * self._frame_bytes, os.POSIX_FADV_WILLNEED
-                    )
-                    cold.append(run)
-            for descriptor, run in self._opened(cold):
-                if not self._is_read(descriptor, run, 0):
-                    raise Damaged(
-                        f"{self._path(run.number)} is damaged at or just after offset {run.offset}: a block cannot be "
-                        "read, or does not match its checksum; stop the server and run `replaybank salvage`, or "
-                        "restore a snapshot"
-                    )
-        except catches as error:
+            self._read(shares)
+        except Exception as error:
             self._errors.append(error)
 
-    def _is_read(self, descriptor: int, run: _Run, flags: int) -> bool:
-        with suppress(OSError):
-            if os.preadv(descriptor, run.targets, run.offset, flags) == len(run.targets) * self._frame_bytes:
-                return b"".join(map(digest_of, run.targets)) == run.digests
-        return False
+    def _read(self, shares: Iterator[list[_Run]]) -> None:
+        cold = []
+        for descriptor, offset, (start, stop) in self._opened(itertools.chain.from_iterable(shares)):
+            if not self._is_read(descriptor, offset, start, stop, os.RWF_NOWAIT):
+                os.posix_fadvise(descriptor, offset, (stop - start) * self._frame_bytes, os.POSIX_FADV_WILLNEED)
+                cold.append((start, stop))
+        for descriptor, offset, (start, stop) in self._opened(cold):
+            if not self._is_read(descriptor, offset, start, stop, 0):
+                raise Damaged(
+                    f"{self._path(self._places[start] >> OFFSET_BITS)} is damaged at or just after offset {offset}: a "
+                    "block cannot be read, or does not match its checksum; stop the server and run `replaybank "
+                    "salvage`, or restore a snapshot"
+                )
 
-    def _opened(self, runs: list[_Run]) -> Iterator[tuple[int, _Run]]:
-        for number, in_file in itertools.groupby(runs, lambda run: run.number):
+    def _is_read(self, descriptor: int, offset: int, start: int, stop: int, flags: int) -> bool:
+        out, size = self._out.data, self._frame_bytes
+        targets = [out[at : at + size] for at in self._targets[start:stop]]
+        try:
+            is_whole = os.preadv(descriptor, targets, offset, flags) == len(targets) * size
+        except OSError:
+            return False
+        return is_whole and b"".join(map(digest_of, targets)) == self._digests[16 * start : 16 * stop]
+
+    def _opened(self, runs: Iterable[_Run]) -> Iterator[tuple[int, int, _Run]]:
+        """Each with its file, and its offset there."""
+        for number, in_file in itertools.groupby(runs, lambda run: self._places[run[0]] >> OFFSET_BITS):
             descriptor = os.open(self._path(number), os.O_RDONLY | os.O_NONBLOCK)
             try:
                 os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_RANDOM)
                 for run in in_file:
-                    yield descriptor, run
+                    yield descriptor, self._places[run[0]] & OFFSET_MASK, run
             finally:
                 os.close(descriptor)
 
     def _path(self, number: int) -> str:
-        return os.path.join(self._folder, file_name(self._frame_bytes, number))
+        return f"{self._folder}/{file_name(self._frame_bytes, number)}"

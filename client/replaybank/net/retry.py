@@ -76,7 +76,7 @@ class Attempts:
         reply = wire.decode(response.body)
         if response.status < 400:
             rows = reply.get("rows") or reply
-            return reply if "delivery" not in rows or self._is_delivered(rows) else None
+            return reply if "delivery" not in rows or self._is_delivered(rows, len(response.body)) else None
         error = errors.BY_NAME.get(reply["error"], errors.ReplayError)(reply["message"], response.status)
         if isinstance(error, errors.Unavailable):
             raise _Declined(str(error))
@@ -109,8 +109,8 @@ class Attempts:
             logger.warning("cannot reach %s (%s); trying for another %.0f s", self._url, failure, left)
         return min(left, 0.5, 0.005 * 2 ** min(self._failures, 8)) * random.SystemRandom().uniform(0.5, 1)
 
-    def _is_delivered(self, rows: Rows) -> bool:
-        delivery = rows.pop("delivery")
+    def _is_delivered(self, rows: Rows, body_bytes: int) -> bool:
+        delivery, rows["body_bytes"] = rows.pop("delivery"), body_bytes
         if "fault" in delivery and delivery["fault"][0]:
             raise errors.Damaged(delivery["fault"].tobytes().rstrip(b"\0").decode(errors="replace"))
         if self._files and "proof_in" in delivery:

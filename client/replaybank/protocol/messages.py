@@ -194,6 +194,7 @@ class Rows(TypedDict):
     drawable: NotRequired[int]
     leased: NotRequired[bool]  # They are a queue's, and go back unless they are acknowledged.
     delivery: NotRequired[Delivery]
+    body_bytes: NotRequired[int]  # The client puts this in the place of `delivery`.
 
 
 class ShardReport(TypedDict):

@@ -7,7 +7,7 @@ import numpy as np
 
 from .arrays import Array
 
-_LEAST_BYTES = 2**19
+_LEAST_BYTES = 2**17
 _MOST_IDLE_BYTES = 2**28
 _MOST_IDLE = 8
 

@@ -32,6 +32,8 @@ _THREAD_BYTES = 2**22
 # Nor does a thread help a learner whose own step is too short to hide anything behind.
 _THREAD_STEP_SECONDS = 0.001
 _RECEIVERS = 2
+# Without a thread, a second reply this large stalls in its socket, and TCP takes a while to pick up speed again.
+_STALLING_BYTES = 2**23
 _POLL_SECONDS = 0.1
 
 
@@ -164,7 +166,7 @@ class _Pipeline:
         if self._changes_seen != (changes := self._changes.count):
             self._drop_prefetched()
             self._changes_seen = changes
-        self._request(max(self._prefetch, 1))
+        self._request(1 if self._in_flight else max(self._prefetch, 1))
         rows = self._in_flight[0][0].wait(_POLL_SECONDS)
         if rows is None:
             return None
@@ -173,7 +175,8 @@ class _Pipeline:
         self._learner.sequence += 1
         if self._generation != rows.reply["generation"]:
             self._begin_generation(rows.reply, batch)
-        self._request(self._prefetch)
+        is_one_at_a_time = not self._has_long_step and rows.reply.get("body_bytes", 0) >= _STALLING_BYTES
+        self._request(min(self._prefetch, 1) if is_one_at_a_time else self._prefetch)
         self._left_at = time.monotonic()
         return batch
 

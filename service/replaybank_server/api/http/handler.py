@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 from urllib.parse import parse_qs
 
 from pydantic import ValidationError
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
 from replaybank.protocol.blocks.proof import PROOF_HEADER
 from replaybank.protocol.errors import BY_NAME, InvalidRequest, ReplayError, ServerFault, Unavailable
 from replaybank.protocol.limits import format_size
+from replaybank.protocol.recycling import recycled_bytes
 from replaybank.protocol.wire import Bytes, Later, mismatch
 
 from ...core.settings import RoleNames
@@ -67,7 +68,10 @@ class RequestHandler:
             if size >= LARGE_BYTES:
                 await allowance.reserve(size)
                 reserved = size
-            body = await self._read_body(route, receive, limit)
+            if reserved and sent_as is PACKED and b"transfer-encoding" not in headers:
+                body: Any = await _read_large_body(receive, size)
+            else:
+                body = await self._read_body(route, receive, limit)
             if route.yields:
                 await traffic.append_gate.enter()
             if sent_as and body and route.method not in _BY_QUERY:
@@ -131,9 +135,7 @@ class RequestHandler:
     async def _read_body(self, route: Route, receive: Receive, limit: int) -> bytes:
         pieces, size = [], 0
         while True:
-            event = await receive()
-            if event["type"] != "http.request":
-                raise Unavailable("the caller hung up")
+            event = _checked(await receive())
             pieces.append(event["body"])
             size += len(event["body"])
             if size > limit:
@@ -147,6 +149,22 @@ class RequestHandler:
         if route.path.startswith(f"{BUFFER}/"):
             return InvalidRequest(f"{story}: send fewer rows at once", 413)
         return InvalidRequest(f"{story}: it has to fit one request, so raise the limit", 413)
+
+
+async def _read_large_body(receive: Receive, size: int) -> memoryview:
+    """Pieces that are kept and joined would take fresh pages twice over, which costs more than storing them."""
+    body, filled = recycled_bytes(size).data, 0
+    while filled < size:
+        piece = _checked(await receive())["body"]
+        body[filled : filled + len(piece)] = piece
+        filled += len(piece)
+    return body
+
+
+def _checked(event: Message) -> Message:
+    if event["type"] != "http.request":
+        raise Unavailable("the caller hung up")
+    return event
 
 
 async def _pieces(parts: list[Bytes | Later]) -> AsyncIterator[Bytes]:

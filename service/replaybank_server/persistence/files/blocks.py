@@ -21,7 +21,7 @@ from .transfer import line_up
 SUFFIX = ".blocks"
 FILE_BYTES = 2**23
 _MOST_FILE_BYTES = 2**30
-_FILES_PER_SERIES = 32
+_FILES_PER_SERIES = 16
 _NAME = re.compile(r"(\d+)-(\d{10})\.blocks")
 
 
