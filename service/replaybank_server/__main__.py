@@ -1,10 +1,10 @@
 import os
 import shutil
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
+from replaybank.process.leftovers import remove_after_this_process
 from replaybank.protocol.errors import ReplayError
 
 from .config import Config, default_data_dir, parse_config
@@ -34,21 +34,12 @@ def run(config: Config, path: Path, *, temporary: bool) -> None:
         serve(config, listener, data)
 
 
-def temporary_directory() -> Path:
-    """A shell of its own removes it when this process ends, however that comes: its input then closes."""
-    path = tempfile.mkdtemp(prefix="replaybank-")
-    ends, _ = os.pipe()  # The other end stays open for as long as we live.
-    command = ["/bin/sh", "-c", 'exec 3<&0; (read -r line <&3; rm -rf -- "$1") &', "replaybank-cleanup", path]
-    quiet = subprocess.DEVNULL
-    subprocess.run(command, stdin=ends, stdout=quiet, stderr=quiet, cwd="/", start_new_session=True)
-    os.close(ends)
-    return Path(path)
-
-
 def main() -> None:
     config = parse_config()
     temporary = config.parent is not None and config.data_dir is None
-    path = temporary_directory() if temporary else config.data_dir or default_data_dir()
+    path = Path(tempfile.mkdtemp(prefix="replaybank-")) if temporary else config.data_dir or default_data_dir()
+    if temporary:
+        remove_after_this_process(path.absolute())
     try:
         run(config, path.absolute(), temporary=temporary)
     except ReplayError as error:

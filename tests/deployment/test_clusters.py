@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -49,7 +50,11 @@ def ray_restarts_a_shard(directory):
         assert all_rows(buffer) == list(range(6000))
         after = ray.get([shard.process_ids.remote() for shard in client.actors])
         assert not set(np.ravel(before)) & set(np.ravel(after))
-    ray.shutdown()
+    os.environ["TMPDIR"], tempfile.tempdir = directory, None
+    start_shards(1).create("a", capacity=9).append({"n": [1]})
+    assert len(list(Path(directory).glob("replaybank-*"))) == 1
+    ray.shutdown()  # Without `close`.
+    eventually(lambda: not list(Path(directory).glob("replaybank-*")))
 
 
 def a_shard_is_cut_off(directory):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import replaybank as rb
-from checks import stored
+from checks import noise, stored
 from proxy import Proxy
 from replaybank.writing.backlog import BACKLOG_BYTES
 from servers import eventually, run_python
@@ -40,12 +40,12 @@ def test_a_paused_server_stops_the_writer_at_its_limit(serve, monkeypatch):
     monkeypatch.setattr("replaybank.net.retry.WAIT_SLICE", 0.1)
     server = serve()
     buffer = rb.connect(server.url, timeout=1).create("a", capacity=5000)
-    writer, filler, added = buffer.writer(), np.random.default_rng(0).random(2500, np.float32), 0
+    writer, fillers, added = buffer.writer(), noise(5000, (10_000,)), 0
     server.pause()
     with pytest.raises(rb.Unavailable, match="rows for buffer 'a' are not sent"):
         for added in range(5000):
-            writer.add({"n": added, "filler": filler + added})
-    assert added * filler.nbytes == pytest.approx(BACKLOG_BYTES, rel=0.05)
+            writer.add({"n": added, "filler": fillers[added]})
+    assert added * fillers[0].nbytes == pytest.approx(BACKLOG_BYTES, rel=0.05)
     with pytest.raises((rb.Timeout, rb.Unavailable), match=f"{added} rows"):
         writer.close(timeout=0.1)
     server.resume()

@@ -17,6 +17,7 @@ from ..local import start_server, stop_server
 from ..net.address import Address, checked_token
 from ..net.driver import Driver
 from ..net.transport import Transport
+from ..process.leftovers import remove_after_this_process
 from ..protocol.errors import InvalidRequest
 from ..protocol.limits import MAX_SHARDS
 from ..sharding.driver import driver_for
@@ -57,13 +58,23 @@ class _Shard:
             os._exit(1)
 
 
+class _Keeper:
+    """Ends with the job, and a shard's temporary storage with it. The shard itself cannot tell that from a restart."""
+
+    def __init__(self, directory: Path) -> None:
+        remove_after_this_process(directory)
+
+    def wait(self) -> None:
+        pass
+
+
 class RayClient(Client):
     """Owns its shards, which last until it is closed or the job ends. A copy passed to a task only uses them."""
 
-    def __init__(self, driver: Driver, actors: list[Any], temporary: bool) -> None:
+    def __init__(self, driver: Driver, actors: list[Any], keepers: list[Any]) -> None:
         super().__init__(driver)
         self.actors = actors
-        self._temporary = temporary
+        self._keepers = keepers
         _running.append(self)  # Ray ends an actor when the last handle on it goes.
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -74,9 +85,9 @@ class RayClient(Client):
         super().close()
         if self in _running:
             _running.remove(self)
-            stops = [actor.stop.remote(self._temporary) for actor in self.actors]
+            stops = [actor.stop.remote(bool(self._keepers)) for actor in self.actors]
             ray.wait(stops, num_returns=len(stops), timeout=30)
-            for actor in self.actors:
+            for actor in (*self.actors, *self._keepers):
                 ray.kill(actor)
 
 
@@ -94,19 +105,18 @@ def start_shards(count: int, *, data_dir: str | None = None, num_cpus: float = 1
     if not ray.is_initialized():
         ray.init()
     token = checked_token(str(settings.pop("token", None) or "")) or secrets.token_hex(24)
-    shard_class = ray.remote(_Shard)
-    actors: list[Any] = [
-        shard_class.options(
-            num_cpus=num_cpus,
-            max_restarts=-1,
-            max_task_retries=-1,
-            scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=False),
-        ).remote(_directory(data_dir, shard), token, settings)
-        for shard, node in enumerate(_place(count, num_cpus))
-    ]
+    shard_class: Any = ray.remote(num_cpus=num_cpus, max_restarts=-1, max_task_retries=-1)(_Shard)
+    keeper_class: Any = ray.remote(num_cpus=0)(_Keeper)
+    actors, keepers = [], []
+    for shard, node in enumerate(_place(count, num_cpus)):
+        directory, place = _directory(data_dir, shard), NodeAffinitySchedulingStrategy(node, soft=False)
+        actors.append(shard_class.options(scheduling_strategy=place).remote(directory, token, settings))
+        if not data_dir:
+            keepers.append(keeper_class.options(scheduling_strategy=place).remote(directory))
+    ray.get([keeper.wait.remote() for keeper in keepers])
     urls = ray.get([actor.url.remote() for actor in actors])
     transports = [Transport(Address.parse(url, token, None), 60.0) for url in urls]
-    return RayClient(driver_for(transports), actors, temporary=data_dir is None)
+    return RayClient(driver_for(transports), actors, keepers)
 
 
 def _directory(data_dir: str | None, shard: int) -> Path:

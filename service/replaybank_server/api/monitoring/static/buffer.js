@@ -42,7 +42,7 @@ function figures(info, stepsPerDraw) {
   const fill = info.size / info.capacity;
   return [
     figure("Fill", percent(fill), `${whole(info.size)} of ${whole(info.capacity)} rows`, bar(fill)),
-    figure("Memory", bytes(stored), compression),
+    figure("Stored", bytes(stored), compression),
     figure("Appended steps", `${short(rates.appended)}/s`, `${short(counters.appended)} in all`),
     figure("Sampled steps", `${short(rates.sampled * stepsPerDraw)}/s`, `${short(counters.sampled * stepsPerDraw)} in all${stale}`),
     figure("Replay ratio", ratio(rates), `${overall}${target}`),
