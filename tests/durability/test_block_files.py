@@ -1,5 +1,6 @@
 """Blocks on the disk: once each, for no longer than they are needed, and never served if they are damaged."""
 
+import asyncio
 import os
 import signal
 import subprocess
@@ -11,6 +12,7 @@ import numpy as np
 import pytest
 
 import replaybank as rb
+from catalogs import OpenCatalog, append, chunk_of, create, sample
 from checks import block_files, film, noise, numbered, stored
 from servers import eventually, run_command
 
@@ -122,7 +124,7 @@ def test_salvage_drops_the_rows_whose_blocks_are_lost_and_cuts_their_streams(ser
     server.stop()
     harm(block_files(server.data_dir)[0])
     server.start()
-    with pytest.raises(rb.Conflict, match=r"\.blocks is damaged.*salvage"):
+    with pytest.raises(rb.Damaged, match=r"\.blocks is damaged.*salvage"):
         buffer.at(slice(None))
     server.stop()
     assert "had a block that is damaged" in run_command("salvage", "a", "--data-dir", server.data_dir).stdout
@@ -132,6 +134,35 @@ def test_salvage_drops_the_rows_whose_blocks_are_lost_and_cuts_their_streams(ser
     batch = buffer.sample(300, n_step=300, gamma=1)
     assert np.array_equal(batch["view"], views[batch["n"]])
     assert all(set(range(n, end)) <= set(kept) for n, end in zip(batch["n"], batch["next_n"], strict=True))
+
+
+@pytest.mark.parametrize("frames", [noise, film])
+def test_a_sound_copy_of_a_damaged_block_heals_its_rows(server, client, frames):
+    buffer, views = client.create("a", capacity=100), frames(30, SHAPE)
+    for _ in range(2):
+        buffer.append({"view": views})
+        buffer.at(slice(None))
+    with block_files(server.data_dir)[0].open("r+b") as file:
+        file.seek(views[0].nbytes // 4)
+        file.write(b"\xff\x00\xff")
+    for _ in range(2):  # The learner may be the first to find it, and the server the second.
+        with pytest.raises(rb.Damaged):
+            buffer.at(slice(None))
+    buffer.append({"view": views})
+    assert np.array_equal(buffer.at(slice(30))["view"], views)
+    server.crash_and_restart()
+    assert np.array_equal(buffer.at(slice(30))["view"], views)
+
+
+def test_a_slow_read_from_a_queue_is_not_overtaken(tmp_path):
+    async def race(catalog):
+        service = await create(catalog, {"capacity": 200, "kind": "queue"})
+        await append(service, chunk_of(numbered(200) | {"view": noise(200, SHAPE)}))
+        batches = await asyncio.gather(sample(service, 100), *(sample(service, 1) for _ in range(3)))
+        assert [batch["n"][0] for batch in batches] == [0, 100, 101, 102]
+
+    with OpenCatalog(tmp_path) as catalog:
+        asyncio.run(race(catalog))
 
 
 def test_a_buffer_that_no_longer_fits_the_memory_can_be_replaced(server, client):

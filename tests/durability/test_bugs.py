@@ -36,7 +36,7 @@ def test_a_bug_in_a_route_or_in_the_background_is_named_and_the_server_goes_on(s
     (tmp_path / "sitecustomize.py").write_text(
         "import sys\n"
         "if 'replaybank_server' in sys.orig_argv:\n"
-        "    from replaybank_server.service import ring_service\n"
+        "    from replaybank_server.service.buffers import ring_service\n"
         "    ring_service.RingService._draw = ring_service.RingService.tick = lambda *_: {}['oops']\n"
     )
     server = serve(env={"PYTHONPATH": str(tmp_path)})

@@ -132,6 +132,45 @@ def test_write_backs_go_on_for_ever_in_the_documented_room(small_disk, width):
     assert np.array_equal(buffer.get(ids)["x"], values)
 
 
+def with_goals(start, stop):
+    """A goal keeps coming back, so each file has a block that stays in use."""
+    goals = [noise(1, SHAPE, seed=10**6 + n % (n // 100 + 1)) for n in range(start, stop)]
+    return cameras(start, stop) | {"goal": np.concatenate(goals)}
+
+
+@pytest.mark.parametrize(("make_rows", "step"), [(with_goals, 20), (small_rows, 1000)])
+def test_a_lower_max_bytes_makes_room_whatever_holds_it(small_disk, make_rows, step):
+    server, client = small_disk(80)
+    buffer = client.create("a", capacity=10**5)
+    count = append_until_refused(buffer, make_rows, step=step)
+    fill_up(server)
+    if make_rows is small_rows:
+        with pytest.raises(rb.OutOfSpace, match="keep at most a third"):
+            client.create("a", capacity=10**5, max_bytes="60MB", if_exists="resume")
+        assert len(buffer) == count
+    client.create("a", capacity=10**5, max_bytes="10MB", if_exists="resume")
+    eventually(lambda: buffer.info()["bytes"]["disk"] < 35e6)
+    eventually(lambda: is_taken(buffer, make_rows(count, count + step)))
+    server.crash_and_restart()
+    np.testing.assert_equal(buffer.at(slice(-5 * step, None)).data, make_rows(count - 4 * step, count + step))
+
+
+def test_a_snapshot_that_one_shard_has_no_room_for_replaces_none(small_disk, shared_server):
+    server, _ = small_disk(20)
+    client = rb.connect([shared_server.url, server.url])
+    buffer = client.create("sharded", capacity=100)
+    for rows in (2, 4):
+        buffer.append(numbered(2))
+        assert buffer.snapshot("latest", replace=True)["size"] == rows
+    buffer.append(numbered(2))
+    fill_up(server)
+    with pytest.raises(rb.OutOfSpace):
+        buffer.snapshot("latest", replace=True)
+    (server.data_dir.parent / "filler").unlink()
+    assert list(buffer.snapshots()) == ["latest"] and len(client.restore("sharded", "latest")) == 4
+    client.delete("sharded")
+
+
 def test_priorities_that_cannot_be_saved_are_an_error(small_disk):
     server, client = small_disk(40)
     buffer = client.create("a", capacity=10**6, kind="prioritized")

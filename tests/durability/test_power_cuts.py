@@ -86,7 +86,7 @@ def test_a_power_cut_at_any_moment_leaves_the_last_synced_state_or_a_later_one(t
             found = rows_of(catalog.services.get("a"))
             assert found in states[oldest:count]
             for label, expected in list(taken.items())[-2:]:
-                restored = rows_of(asyncio.run(catalog.restore("a", label, f"fork{label}", RequestId())))
+                restored = rows_of(asyncio.run(catalog.rebuilds.restore("a", label, f"fork{label}", RequestId())))
                 assert restored.items() >= expected.items() and (
                     restored == expected or settings.get("kind") == "queue"
                 )

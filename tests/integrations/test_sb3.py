@@ -1,7 +1,9 @@
 """Our samples against those of Stable-Baselines3's own buffers, and its algorithms on top of ours."""
 
 import base64
+import copy
 import json
+import pickle
 import zipfile
 
 import gymnasium as gym
@@ -260,7 +262,11 @@ def test_loading_a_saved_buffer_goes_back_to_it(client, tmp_path):
     model.save_replay_buffer(tmp_path / "early.pkl")
     early = client.buffer("sb3").at(slice(None)).data
     model.learn(15, reset_num_timesteps=False).save_replay_buffer(tmp_path / "late.pkl")
-    model.learn(5, reset_num_timesteps=False).load_replay_buffer(tmp_path / "early.pkl")
+    model.learn(5, reset_num_timesteps=False)
+    assert pickle.loads((tmp_path / "early.pkl").read_bytes()).size() <= copy.deepcopy(model.replay_buffer).size() == 30
+    assert len(client.snapshots("sb3")) == 2
+    model.load_replay_buffer(tmp_path / "early.pkl")
+    assert client.snapshots("sb3")["before-sb3-load"]["size"] == 30
     np.testing.assert_equal(client.buffer("sb3").at(slice(None)).data, early)
     assert model.learn(2, reset_num_timesteps=False).replay_buffer.size() == 12
     model_on(client, SAC, noisy(), if_exists="replace").learn(1).load_replay_buffer(tmp_path / "late.pkl")

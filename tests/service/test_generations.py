@@ -122,7 +122,7 @@ def test_a_writer_for_each_episode_takes_one_place_in_the_server_s_table(circula
 
 @pytest.mark.parametrize("ends", [True, False], ids=["ended", "abandoned"])
 def test_a_stream_for_each_episode_never_stops_a_buffer(tmp_path, monkeypatch, ends):
-    for module in ("core.storage.streams", "service.buffer_service"):
+    for module in ("core.storage.streams", "service.buffers.buffer_service"):
         monkeypatch.setattr(f"replaybank_server.{module}.MAX_STREAMS", 16)
 
     async def windows(service):

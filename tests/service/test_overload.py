@@ -115,7 +115,7 @@ def test_the_limit_on_a_queue_s_readers(tmp_path, monkeypatch):
         with pytest.raises(rb.OutOfSpace, match="limit of 1 readers"):
             await sample(service, 1, (2, 1))
 
-    monkeypatch.setattr("replaybank_server.service.queue_service.MAX_READERS", 1)
+    monkeypatch.setattr("replaybank_server.service.buffers.queue_service.MAX_READERS", 1)
     with OpenCatalog(tmp_path) as catalog:
         asyncio.run(run(catalog))
 

@@ -1,6 +1,7 @@
 """Going back to a snapshot, and forking one."""
 
 import asyncio
+import errno
 import itertools
 import json
 from concurrent.futures import ThreadPoolExecutor
@@ -8,8 +9,11 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+import catalogs
 import replaybank as rb
 from checks import block_files, noise, numbered, stored
+from replaybank_server.core.receipts import RequestId
+from replaybank_server.service import rebuilding
 from servers import eventually, run_command, waiting
 
 VIEWS = noise(400, (64, 64, 4))
@@ -143,6 +147,46 @@ def test_an_actor_that_went_on_is_not_joined_to_its_saved_steps(client, fields):
     assert (np.diff(buffer.sample(200)["n"]) == 1).all() and buffer.info()["episodes"]["count"] == 0
 
 
+@pytest.mark.parametrize("through_batches", [False, True])
+def test_a_batch_from_before_a_restore_changes_no_row_that_has_its_ids_since(client, through_batches):
+    buffer = client.create("a", capacity=9, kind="prioritized", min_size=1)
+    buffer.append({"latent": [0]})
+    buffer.snapshot("s")
+    buffer.append({"latent": [1]})
+    learner = client.buffer("a")
+    with learner.batches(50, prefetch=0) as batches:
+        batch = next(batches) if through_batches else learner.sample(50)
+        client.restore("a", "s")
+        assert buffer.append({"latent": [77]}) == batch.ids.max()
+        batch.update_priorities(np.where(batch["latent"], 9, 1))
+        assert learner.update(batch.ids, {"latent": batch["latent"] + 5}) == (25, 25)
+    assert (stored(buffer, "latent"), buffer.info()["max_priority"]) == ([5, 77], 1)
+    batch = learner.sample(50)
+    assert learner.update(batch.ids, batch.data) == (50, 0)
+
+
+def test_a_snapshot_that_cannot_be_loaded_leaves_the_buffer(tmp_path, monkeypatch):
+    recover = rebuilding.recover
+
+    def fail_once(replay):
+        monkeypatch.setattr(rebuilding, "recover", recover)
+        raise OSError(errno.EMFILE, "Too many open files")
+
+    async def go_back(catalog):
+        service = await catalogs.create(catalog, {"capacity": 9})
+        await catalog.snapshots.take(service, "s", RequestId(), replace=False)
+        await catalogs.append(service, catalogs.chunk_of(steps(0, 3)))
+        monkeypatch.setattr(rebuilding, "recover", fail_once)
+        with pytest.raises(rb.OutOfSpace, match="Too many open files"):
+            await catalog.rebuilds.restore("a", "s", "a", RequestId())
+
+    for is_first in (True, False):
+        with catalogs.OpenCatalog(tmp_path) as catalog:
+            if is_first:
+                asyncio.run(go_back(catalog))
+            np.testing.assert_equal(catalogs.contents(catalog.find("a"))["rows"], steps(0, 3))
+
+
 def test_a_waiting_learner_gets_the_restored_rows(client):
     buffer = client.create("a", capacity=9)
     buffer.append(numbered(2))
@@ -221,8 +265,11 @@ def test_on_shards(client, private):
     for start in (0, 10):
         buffer.append(steps(start, start + 10))
     assert buffer.snapshot("s")["size"] == buffer.snapshots()["s"]["size"] == 20
-    first, second = (sharded.restore("a", "s").sample(16) for _ in range(2))
-    assert np.array_equal(first["obs"], VIEWS[second["n"]])
+    buffer.sample(16)
+    buffer.snapshot("s", replace=True)
+    first = buffer.sample(16)
+    for handle in (lambda restored: restored, lambda restored: buffer):
+        assert np.array_equal(first["obs"], VIEWS[handle(sharded.restore("a", "s")).sample(16)["n"]])
     buffer.clear()
     buffer.shards[1].snapshot("s", replace=True)
     with pytest.raises(rb.Conflict, match="not taken together"):

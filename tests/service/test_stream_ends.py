@@ -8,7 +8,7 @@ import pytest
 import replaybank as rb
 from catalogs import OpenCatalog, append, chunk_of, create, sample
 from checks import film, probabilities
-from replaybank_server.service.ring_service import SILENT_SECONDS
+from replaybank_server.service.buffers.ring_service import SILENT_SECONDS
 from servers import eventually
 
 FRAMES = film(60, (32, 32))

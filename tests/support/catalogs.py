@@ -20,9 +20,9 @@ from replaybank_server.core.settings import Settings
 from replaybank_server.core.stats.episodes import describe_episodes
 from replaybank_server.core.tables.table import SampleRequest
 from replaybank_server.persistence.files.directory import DataDirectory
-from replaybank_server.service.block_replies import load_blocks
+from replaybank_server.service.buffers.block_replies import load_blocks
+from replaybank_server.service.buffers.deliveries import Turn
 from replaybank_server.service.catalog import Catalog
-from replaybank_server.service.deliveries import Turn
 from replaybank_server.service.waiters import Caller
 
 FRAMES = np.concatenate([film(40, (32, 32)), noise(10, (32, 32))])

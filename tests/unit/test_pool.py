@@ -21,7 +21,7 @@ def test_handles_are_reused_and_each_file_s_live_bytes_are_counted(tmp_path, mon
         count = rng.integers(1, 100)
         text = [rng.bytes(size) for size in rng.integers(0, 900, count)]
         chunk = packer.pack_chunk({"frame": film(count, (40, 40), turn % 30), "text": text})
-        store.place(place_blocks(store, chunk, files.write))
+        store.place(place_blocks(store, chunk, files))
         peak = max(peak, store.blocks)
         for pool in store.pools:
             extents = np.concatenate(list(pool.all_extents()))

@@ -40,6 +40,7 @@ class BufferCalls:
     """The calls on one buffer, with what the client last learned about it."""
 
     shards = 1
+    generation: int | None = None  # Of the batch that this handle last drew, unless it has got other ids since.
     amend_proposal: Callable[[Schema], Schema] | None = None  # For a caller who knows what a first step cannot show.
 
     def __init__(self, summary: Info) -> None:
@@ -79,10 +80,14 @@ class BufferCalls:
         """A checked copy, to send alone or on a sample."""
         self.require_priorities()
         ids = checked_ids(ids).flatten()
-        return {"ids": ids, "priorities": checked_priorities(priorities, len(ids))}
+        return {"ids": ids, "priorities": checked_priorities(priorities, len(ids)), "generation": self.generation}
 
     def append_call(self, chunk: Chunk, message: Append, timeout: float | None) -> Call:
         return Call("POST", f"{self.path}/append", {**message, "packed": chunk.to_message()}, timeout)
+
+    def note_drawn(self, rows: Decoded) -> None:
+        if self.shards == 1:  # Theirs is a sum.
+            self.generation = rows.reply.get("generation")
 
     def note_appended(self, reply: Appended) -> None:
         if encoded := reply.get("schema"):
@@ -128,6 +133,7 @@ class BufferCalls:
         reply = yield self.append_call(chunk, {**options, "writer": sender.id, "sequence": sender.sequence}, wait)
         _senders.idle.append(sender)  # Not after an error: the request could still be on its way.
         self.note_appended(reply)
+        self.generation = None
         return np.arange(reply["first_id"], reply["first_id"] + reply["count"], dtype=np.int64)
 
     def end_streams(self, keys: Array) -> Steps[None]:
@@ -143,13 +149,17 @@ class BufferCalls:
         return Updated(reply["applied"], len(update["ids"]) - reply["applied"])
 
     def overwrite(self, ids: Array, chunk: Chunk) -> Steps[Updated]:
-        reply: Applied = yield Call("POST", f"{self.path}/update", Overwrite(ids=ids, packed=chunk.to_message()))
+        reply: Applied = yield Call(
+            "POST", f"{self.path}/update", Overwrite(ids=ids, packed=chunk.to_message(), generation=self.generation)
+        )
         return Updated(**reply)
 
     def get(self, ids: Any, *, details: bool = False) -> Steps[Decoded]:
+        self.generation = None
         return decode_rows((yield Call("POST", f"{self.path}/get", Get(ids=checked_ids(ids).ravel(), details=details))))
 
     def at(self, positions: Any, *, details: bool = False) -> Steps[Decoded]:
+        self.generation = None
         if isinstance(positions, slice):
             message = At(slice=(positions.start, positions.stop, positions.step), details=details)
         else:

@@ -16,7 +16,8 @@ Label = str | int
 class SnapshotCalls:
     def take(self, name: str, label: Label, replace: bool) -> Steps[Info]:
         message = TakeSnapshot(label=_text_of(label), replace=replace, nonce=secrets.token_hex(8))
-        return self._take(name, message)
+        with changing(name):
+            return (yield from self._take(name, message))
 
     def describe(self, name: str) -> Steps[dict[str, Info]]:
         return (yield Call("GET", f"{buffer_path(name)}/snapshots"))["snapshots"]

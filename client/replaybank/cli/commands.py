@@ -30,9 +30,10 @@ def _rm(client: Client, arguments: argparse.Namespace) -> tuple[Any, str]:
     for name in names:  # A mistyped name stops the command before anything is deleted.
         with suppress(Conflict):  # A damaged buffer can be deleted too.
             client.buffer(name, timeout=0)
+    snapshots = sum(len(client.snapshots(name)) for name in names)
     for name in names:
         client.delete(name)
-    return {"deleted": names}, f"Deleted {', '.join(names)}."
+    return {"deleted": names}, f"Deleted {', '.join(names)}{f', with {snapshots} snapshots' if snapshots else ''}."
 
 
 def _snapshot(client: Client, arguments: argparse.Namespace) -> tuple[Any, str]:

@@ -1,10 +1,13 @@
 """Stable-Baselines3: a replay buffer whose rows live on a server, and a DQN that uses priorities."""
 
+import copy
+import logging
 import math
 import secrets
 import time
 from collections.abc import Sequence
-from typing import Any
+from contextlib import suppress
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -20,12 +23,16 @@ from ..buffer import Buffer
 from ..calls.call import checked_count
 from ..client import Client, connect
 from ..protocol.arrays import Array, as_array
-from ..protocol.errors import InvalidRequest
+from ..protocol.errors import Conflict, InvalidRequest, NotFound
 from ..reading.batches import Batches
 from ..writing.writer import VectorWriter
 from .gymnasium import schema_of
 from .gymnasium.spaces import Space, leaves
 
+logger = logging.getLogger("replaybank")
+
+_BEFORE_LOAD = "before-sb3-load"
+_MANY_SNAPSHOTS = 8
 _SETTINGS = ("kind", "if_exists", "alpha", "eps", "min_size", "max_bytes", "durable", "seed")
 
 
@@ -33,11 +40,12 @@ class ReplayBuffer(buffers.ReplayBuffer):
     """A `replay_buffer_class`. The options after `*` come from `replay_buffer_kwargs`; `settings` go to `create`.
 
     The server is first contacted when rows are added or read, so a saved model loads and predicts without one.
-    Pickling, which is what `save_replay_buffer` does, takes a snapshot on the server, and unpickling restores it.
+    Pickling, which is what `save_replay_buffer` does, takes a snapshot on the server. `load_replay_buffer` restores it.
     """
 
     # Defaults on the class, for pickles that lack them.
     _asked_size: int | None = None
+    _saved_as: str | None = None  # The snapshot's label, in one that was just unpickled.
     _expected: tuple[list[Array], Array] | None = None  # The last `next_obs`, and where its episode goes on.
 
     def __init__(
@@ -87,18 +95,42 @@ class ReplayBuffer(buffers.ReplayBuffer):
         self._batches: dict[int, Batches] = {}  # By batch size.
 
     def __getstate__(self) -> dict[str, Any]:
-        self.flush()
-        label = None
+        state = self._state()
         if self._created:
-            label = f"sb3-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}"
-            self.buffer.snapshot(label)
-        holding_the_token: dict[str, Any] = {"_buffer": None, "_writer": None, "_batches": {}}
-        return self.__dict__ | holding_the_token | {"_expected": None, "_snapshot": label}
+            state["_saved_as"] = f"sb3-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}"
+            self.buffer.snapshot(state["_saved_as"])
+            count = sum(label.startswith("sb3-") for label in self.buffer.snapshots())
+            if count >= _MANY_SNAPSHOTS and count.bit_count() == 1:
+                logger.warning(
+                    "buffer '%s' has %d snapshots from save_replay_buffer, and each keeps its rows on the server's "
+                    "disk: drop those whose files you no longer have",
+                    self.name,
+                    count,
+                )
+        return state
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state)
-        if label := self.__dict__.pop("_snapshot", None):
-            self._buffer = connect(self.url).restore(self.name, label)
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        twin = object.__new__(type(self))
+        twin.__dict__.update(copy.deepcopy(self._state(), memo))
+        return twin
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """`load_replay_buffer` tells a buffer nothing but its device. Merely reading a pickle must undo no rows."""
+        super().__setattr__(name, value)
+        if name == "device" and self._saved_as:
+            self._go_back(self._saved_as)
+
+    def _state(self) -> dict[str, Any]:
+        self.flush()
+        holding_the_token: dict[str, Any] = {"_buffer": None, "_writer": None, "_batches": {}}
+        return self.__dict__ | holding_the_token | {"_expected": None, "_saved_as": None}
+
+    def _go_back(self, label: str) -> None:
+        client = connect(self.url)
+        if label in client.snapshots(self.name):
+            with suppress(NotFound, Conflict):  # A buffer that is gone or damaged has nothing to keep.
+                client.buffer(self.name, timeout=0).snapshot(_BEFORE_LOAD, replace=True)
+        self._buffer, self._saved_as = client.restore(self.name, label), None
 
     @property
     def buffer(self) -> Buffer:

@@ -6,6 +6,7 @@ They are read and not mapped: a mapped file that is cut short, or has a bad sect
 import itertools
 import os
 import threading
+import time
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
@@ -23,6 +24,7 @@ _RUN_BYTES = 2**19  # Still in the processor's cache when it is checked.
 _THREAD_BYTES = 2**22  # One core cannot use all of the memory's speed.
 _MOST_THREADS = 4
 _SHARES = 32
+_PAUSE_SECONDS = 60.0  # After damage. The server then meets it too, logs it, and takes the next sound copy.
 
 _Run = tuple[int, int]  # Where it starts and stops.
 
@@ -33,10 +35,12 @@ class LocalFiles:
     def __init__(self) -> None:
         self.header = ""
         self._directory = ""
+        self._paused_until = 0.0
 
     def look_in(self, directory: bytes) -> None:
-        self._directory = os.fsdecode(directory)
-        self.header = self._current_header()
+        if time.monotonic() >= self._paused_until:
+            self._directory = os.fsdecode(directory)
+            self.header = self._current_header()
 
     def read_into(self, rows: Rows, folder: bytes) -> bool:
         """False if a file is gone, as after an eviction. The request then has to be repeated without the `header`."""
@@ -48,8 +52,9 @@ class LocalFiles:
         except OSError:
             return False
         except Damaged:
-            if self.header != self._current_header():  # Another server's files, under the same names.
+            if self.header not in ("", self._current_header()):  # Another server's files, under the same names.
                 return False
+            self.header, self._paused_until = "", time.monotonic() + _PAUSE_SECONDS
             raise
         return True
 
@@ -112,8 +117,8 @@ class _Gathering:
             if not self._is_read(descriptor, offset, start, stop, 0):
                 raise Damaged(
                     f"{self._path(self._places[start] >> OFFSET_BITS)} is damaged at or just after offset {offset}: a "
-                    "block cannot be read, or does not match its checksum; stop the server and run `replaybank "
-                    "salvage`, or restore a snapshot"
+                    "block cannot be read, or does not match its checksum; stop the server and run "
+                    "`replaybank salvage` on that buffer"
                 )
 
     def _is_read(self, descriptor: int, offset: int, start: int, stop: int, flags: int) -> bool:

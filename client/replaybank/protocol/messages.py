@@ -18,6 +18,7 @@ RowCount = Annotated[int, Interval(ge=1, le=MAX_BATCH_ROWS)]
 Seconds = Annotated[float, Interval(ge=0, le=1e9)]
 Version = Annotated[int, Interval(ge=0, lt=2**53)]
 Info = dict[str, Any]  # A buffer's settings and figures, as docs/api.md lists them.
+_SEEN_IN = "That of the batch. After a restore, the ids of the rows that were undone then count as stale."
 
 
 class Message(TypedDict):
@@ -50,6 +51,7 @@ class Labelled(Once, total=False):
 
 class TakeSnapshot(Labelled, total=False):
     replace: Annotated[bool, "Whether a snapshot that has this label is dropped."]
+    taken_as: str  # It was taken already, under this label. Shards replace theirs only once all have a new one.
 
 
 class Restore(Labelled, total=False):
@@ -80,11 +82,13 @@ class PriorityUpdate(Message):
     ids: Annotated[Any, "The rows' ids."]
     priorities: Annotated[Any, "One for each id."]
     order: NotRequired[tuple[Int64, Int64] | None]  # A learner's number, and this update's.
+    generation: NotRequired[Annotated[Int64 | None, _SEEN_IN]]
 
 
 class Overwrite(Message, total=False):
     ids: Required[Annotated[Any, "The rows' ids."]]
     rows: Annotated[Any, "By dotted field name, the new values."]
+    generation: Annotated[Int64 | None, _SEEN_IN]
     packed: dict[str, Any] | None
 
 

@@ -173,6 +173,7 @@ class _Pipeline:
         batch = Batch(rows, self._update, self._origin)
         self._in_flight.popleft()
         self._learner.sequence += 1
+        self._calls.note_drawn(rows)
         if self._generation != rows.reply["generation"]:
             self._begin_generation(rows.reply, batch)
         is_one_at_a_time = not self._has_long_step and rows.reply.get("body_bytes", 0) >= _STALLING_BYTES

@@ -82,6 +82,7 @@ class SingleSample:
         learner = self._learner
         rows = yield from self._calls.sample(numbered(call, learner))
         learner.sequence += 1
+        self._calls.note_drawn(rows)
         if rows.reply.get("leased"):  # A queue, whatever it was when we last looked.
             yield from self._acknowledge()
         return rows

@@ -43,7 +43,7 @@ class ShardedCalls(BufferCalls):
         super().__init__(summary)
         self.shards = shards
         self._outages = outages
-        self._sampler = Sampler(shards, summary["seed"])
+        self._sampler = Sampler(self.name, shards, summary["seed"])
         self._turn = secrets.randbelow(shards)
 
     def describe(self, message: Find) -> Steps[Info]:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from ..calls.call import Call, Steps, ask
+from ..calls.generations import changes_of
 from ..net.retry import WAIT_SLICE
 from ..process.forks import restart_in_children
 from ..protocol.arrays import Array
@@ -29,7 +30,8 @@ class Sampler:
     reports lag.
     """
 
-    def __init__(self, shards: int, seed: int | None) -> None:
+    def __init__(self, name: str, shards: int, seed: int | None) -> None:
+        self._name, self._changes = name, changes_of(name)
         self._shards = shards
         self._seed = seed
         self._reports: dict[int, ShardReport] = {}
@@ -38,12 +40,15 @@ class Sampler:
         restart_in_children(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Sampler, (self._shards, self._seed)
+        return Sampler, (self._name, self._shards, self._seed)
 
     def _start_afresh(self) -> None:
-        self._rng = np.random.default_rng(self._seed)
+        self._rng, self._changes_seen = np.random.default_rng(self._seed), self._changes.count
 
     def sample(self, call: Call, summary: Info) -> Steps[Decoded]:
+        if self._changes_seen != self._changes.count:  # So that the splits after a snapshot and its restore agree.
+            self._start_afresh()
+            self._reported = 0.0, None
         started = logged = time.monotonic()
         size, options = call.message["batch_size"], list(map(call.message.get, SampleOptions.__annotations__))
         updates = split_update(update, self._shards) if (update := call.message.get("update")) else {}

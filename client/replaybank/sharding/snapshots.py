@@ -32,14 +32,23 @@ class ShardedSnapshots(SnapshotCalls):
 
     def _take(self, name: str, message: TakeSnapshot) -> Steps[Info]:
         yield from on_each(self._shards, partial(ask, Call("GET", buffer_path(name), Find(brief=True))))
+        if not message["replace"]:
+            return _total((yield from self._take_on_all(name, message)))
+        passing = f"passing-{message['nonce']}"
+        yield from self._take_on_all(name, {**message, "label": passing})
+        relabel = partial(super()._take, name, {**message, "taken_as": passing})
+        return _total(list((yield from on_each(self._shards, relabel)).values()))
+
+    def _take_on_all(self, name: str, message: TakeSnapshot) -> Steps[list[Info]]:
+        """Or on none."""
         take = super()._take
         outcomes = yield from outcomes_of({shard: take(name, message) for shard in range(self._shards)})
         taken = {shard: outcome for shard, outcome in outcomes.items() if not isinstance(outcome, ReplayError)}
         for outcome in outcomes.values():
-            if isinstance(outcome, ReplayError):  # Leaves no part of a snapshot.
+            if isinstance(outcome, ReplayError):
                 yield from outcomes_of({shard: SnapshotCalls.drop(self, name, message["label"]) for shard in taken})
                 raise outcome
-        return _total(list(taken.values()))
+        return list(taken.values())
 
     def _restore(self, name: str, message: Restore) -> Steps[Info]:
         restore = super()._restore

@@ -23,8 +23,8 @@ from ..core.settings import Settings
 from ..core.stats.episodes import describe_episodes
 from ..core.storage.inspection import inspect
 from ..core.tables.table import SampleRequest
-from ..service.buffer_service import BufferService
-from ..service.deliveries import Turn
+from ..service.buffers.buffer_service import BufferService
+from ..service.buffers.deliveries import Turn
 from .formats.codecs import PACKED
 from .formats.plain import plain_append, plain_array, plain_fields, plain_tree
 from .http.backpressure import LARGE_BYTES
@@ -141,7 +141,8 @@ async def share(context: Context, message: messages.Share) -> Reply:
 @route("POST", f"{BUFFER}/priorities")
 async def update_priorities(context: Context, message: messages.PriorityUpdate) -> messages.Applied:
     """Sets priorities by id. Gives the counts `applied` and `stale` (the row is gone)."""
-    return context.catalog.find(context.name).update_priorities(*_checked_update(message))
+    service = context.catalog.find(context.name)
+    return service.update_priorities(*_checked_update(service, message))
 
 
 @route("POST", f"{BUFFER}/acknowledge")
@@ -166,7 +167,10 @@ async def update(context: Context, message: messages.Overwrite) -> messages.Appl
     else:
         schema = context.catalog.find(context.name).buffer.schema
         ids, chunk = pack_write_back(schema, ids, plain_fields(message.get("rows")))
-    return await context.catalog.find(context.name).overwrite(ids.ravel(), chunk, context)
+    service = context.catalog.find(context.name)
+    return await service.overwrite(
+        service.buffer.without_undone(ids.ravel(), message.get("generation")), chunk, context
+    )
 
 
 @route("POST", f"{BUFFER}/get")
@@ -212,10 +216,11 @@ async def rename(context: Context, message: messages.Rename) -> Reply:
 @route("POST", f"{BUFFER}/snapshot")
 async def snapshot(context: Context, message: messages.TakeSnapshot) -> Reply:
     """Keeps the buffer's exact state on the server's disk. Gives its `time`, `size` and `bytes`."""
-    service, request = context.catalog.find(context.name), RequestId.of_nonce(message.get("nonce"), "snapshot", "")
-    return await context.catalog.snapshots.take(
-        service, message["label"], request, replace=message.get("replace", False)
-    )
+    name, label, snapshots = context.name, message["label"], context.catalog.snapshots
+    request = RequestId.of_nonce(message.get("nonce"), "snapshot", "")
+    if "taken_as" in message:
+        return await snapshots.relabel(name, message["taken_as"], label, request)
+    return await snapshots.take(context.catalog.find(name), label, request, replace=message.get("replace", False))
 
 
 @route("GET", f"{BUFFER}/snapshots")
@@ -238,9 +243,9 @@ async def restore(context: Context, message: messages.Restore) -> Reply:
     into = context.name if (asked := message.get("into")) is None else checked_name(asked)
     arguments = context.name, message["label"], into, RequestId.of_nonce(message.get("nonce"), "restore", into)
     if message.get("check_only"):
-        found = context.catalog.check_restore(*arguments)
+        found = context.catalog.rebuilds.check_restore(*arguments)
         return {"made_by": found and found.made_by, "shard": found and found.settings["shard"]}
-    return _describe(context, await context.catalog.restore(*arguments))
+    return _describe(context, await context.catalog.rebuilds.restore(*arguments))
 
 
 @route("POST", f"{BUFFER}/ticket")
@@ -298,7 +303,7 @@ def _begin_sample(context: Context, message: messages.Sample) -> tuple[BufferSer
     service = context.catalog.find(context.name)
     request = SampleRequest(message["batch_size"], options, context.codec.reply_limit)
     if update := message.get("update"):
-        service.update_priorities(*_checked_update(update), before=request)
+        service.update_priorities(*_checked_update(service, update), before=request)
     return service, request
 
 
@@ -315,8 +320,10 @@ def _checked_ids(ids: Any) -> Array:
     return checked_ids(plain_array(ids, "ids")).ravel()
 
 
-def _checked_update(update: messages.PriorityUpdate) -> tuple[Array, Array, tuple[int, int] | None]:
-    ids = _checked_ids(update["ids"])
+def _checked_update(
+    service: BufferService, update: messages.PriorityUpdate
+) -> tuple[Array, Array, tuple[int, int] | None]:
+    ids = service.buffer.without_undone(_checked_ids(update["ids"]), update.get("generation"))
     return ids, checked_priorities(plain_array(update["priorities"], "priorities"), len(ids)), update.get("order")
 
 

@@ -1,5 +1,6 @@
 """The memory that the server may use, and each buffer's share of it."""
 
+from replaybank.protocol.blocks.frames import stack_of
 from replaybank.protocol.errors import InvalidRequest, OutOfSpace
 from replaybank.protocol.limits import format_size
 from replaybank.protocol.rows.chunk import Chunk
@@ -65,7 +66,7 @@ class Quota:
         except OutOfSpace as error:
             raise OutOfSpace(
                 f"{error}; {design.row_bytes:,} bytes are set aside for each of {design.slots:,} rows, "
-                "so lower its capacity"
+                f"so lower its capacity{_hint_at_files(schema)}"
             ) from None
         return design
 
@@ -105,3 +106,11 @@ class Quota:
             f"{format_size(blocks * BYTES_PER_BLOCK)}, the rows and the other buffers would pass the server's "
             f"--max-memory of {format_size(self.budget.limit)}. Raise that, or resume the buffer with a lower capacity"
         )
+
+
+def _hint_at_files(schema: Schema) -> str:
+    """For a buffer of the first release, which kept only uint8 as frames."""
+    widest = max(schema.columns.values(), key=lambda column: column.size)
+    if widest.pooled or not stack_of(widest.shape, widest.dtype.itemsize):
+        return ""
+    return f". Unless '{widest.name}' is a reward or a flag, exporting and importing the buffer moves it to files"

@@ -40,6 +40,7 @@ class Buffer:
         self.schema: Schema | None = None
         self.receipts = Receipts()
         self.interrupted = NO_NUMBERS  # Streams, until there is a table to tell.
+        self._undone_from: int | None = None  # After a restore: ids from here on may have named other rows before.
         self._packer: Packer | None = None
 
     @property
@@ -83,15 +84,22 @@ class Buffer:
 
     def clear(self, request: RequestId) -> None:
         self.receipts.record(request)
-        self.generation += 1
+        self.generation, self._undone_from = self.generation + 1, None
         if self.table:
             self.table.clear()
 
     def go_back(self, generation: int, made_by: RequestId) -> None:
         """For one that was just restored."""
         self.generation, self.made_by = generation, made_by
+        self._undone_from = self.base + self.counters["appended"]
         if self.table:
             self.table.go_back(generation)
+
+    def without_undone(self, ids: Array, generation: int | None) -> Array:
+        """For ids that were seen in that generation, if it is known. Those of rows that a restore undid become -1."""
+        if self._undone_from is None or generation in (None, self.generation):
+            return ids
+        return np.where(ids < self._undone_from, ids, -1)
 
     def pack(self, schema: Schema, values: dict[str, Any]) -> Chunk:
         """Does for a plain client what ours does itself."""

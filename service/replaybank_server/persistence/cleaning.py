@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator
 import numpy as np
 
 from replaybank.protocol.arrays import Array
-from replaybank.protocol.blocks.places import NOWHERE, OFFSET_BITS
+from replaybank.protocol.blocks.places import OFFSET_BITS
 from replaybank.protocol.blocks.table import BlockTable
 from replaybank.protocol.recycling import recycled_bytes
 
@@ -36,19 +36,21 @@ def dead_files(journal: Journal, series: Series) -> list[BlockFile]:
     return dead
 
 
-def sparse_files(journal: Journal, series: Series) -> list[BlockFile]:
-    """Those worth emptying, the emptiest first. None is over half live, so moving at most doubles what is written.
+def sparse_files(journal: Journal, series: Series) -> dict[BlockFile, int]:
+    """Those worth emptying, with their live bytes, the emptiest first.
 
-    A ring's oldest file empties by itself, and is within what is tolerated.
+    None is over half live, so moving at most doubles what is written. A ring's oldest file empties by itself, and is
+    within what is tolerated.
     """
     live = {file: size for file, size in _live_bytes(journal, series).items() if size}
     waste = sum(file.size - size for file, size in live.items())
+    damaged = (series.damaged >> OFFSET_BITS).tolist()
     tolerated = sum(live.values()) // _WASTE_SHARE + 2 * series.file_bytes
-    chosen = []
+    chosen = {}
     for file in sorted(live, key=lambda file: live[file] / max(file.size, 1)):
         is_worth_it = live[file] * (2 if waste > tolerated else _NEARLY_DEAD) <= file.size
-        if is_worth_it and not file.is_damaged:
-            chosen.append(file)
+        if is_worth_it and file.number not in damaged:
+            chosen[file] = live[file]
             waste -= file.size - live[file]
     return chosen
 
@@ -58,19 +60,15 @@ async def empty_files(journal: Journal, series: Series, files: list[BlockFile]) 
     if series.open in files:
         series.open = None
     async for table in _blocks_in(journal, series, np.array([file.number for file in files])):
-        extents, shelf = extents_of(table).copy(), journal.log.blocks.shelf(series.frame_bytes)
-        ends = extents["size"].cumsum(dtype=np.int64)
-        data = recycled_bytes(int(ends[-1]))
+        extents, shelf = extents_of(table), journal.log.blocks.shelf(series.frame_bytes)
+        data = recycled_bytes(int(extents["size"].sum(dtype=np.int64)))
         try:
             await asyncio.to_thread(shelf.read, extents, data)
         except BlockDamage as damage:
-            series.files[damage.number].is_damaged = True
+            series.note_damage(damage.place)
             logger.error("%s", damage)
             return
-        extents["place"] = NOWHERE
-        journal.write_new_blocks(series.frame_bytes, extents, data, ends - extents["size"])
-        places = extents["place"].copy()
-        journal.write_moved(series.frame_bytes, table, places)
+        places = journal.write_moved(series.frame_bytes, table, data)
         if pool := _pool(journal, series):
             pool.move(table, places)
 

@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 from replaybank.protocol.arrays import Array
+from replaybank.protocol.blocks.places import NOWHERE
 from replaybank.protocol.blocks.table import BlockTable
 from replaybank.protocol.errors import OutOfSpace
 from replaybank.protocol.rows.chunk import Chunk
@@ -15,6 +16,7 @@ from replaybank.protocol.schema.schema import Schema
 from ..core.buffer import Buffer
 from ..core.receipts import RequestId
 from ..core.settings import Settings
+from ..core.storage.extents import extents_of
 from ..core.storage.store import Store
 from ..core.tables.queue import Acknowledgement, Taking
 from ..core.tables.table import State, Table
@@ -59,13 +61,7 @@ class Journal:
 
     def write_blocks(self, store: Store, chunk: Chunk) -> Chunk:
         """Stores those that the store does not have yet, and returns the placed chunk."""
-        return place_blocks(store, chunk, self.write_new_blocks)
-
-    def write_new_blocks(self, frame_bytes: int, extents: Array, data: Array, starts: Array) -> Array:
-        written = self.log.write_blocks(frame_bytes, extents, data, starts)
-        if self.keeps_rows:
-            self._write(written_record(frame_bytes, written))
-        return written
+        return place_blocks(store, chunk, self.log.blocks, self._write_new_blocks)
 
     def write_append(self, table: Table, chunk: Chunk, request: RequestId) -> None:
         """If the buffer has no table yet, this one's schema goes into the same write."""
@@ -84,8 +80,17 @@ class Journal:
     def write_overwrite(self, ids: Array, chunk: Chunk, counted: dict[str, int]) -> None:
         self._write_change(Kind.OVERWRITE, ids=ids, packed=chunk.to_message(), counted=counted)
 
-    def write_moved(self, frame_bytes: int, table: BlockTable, places: Array) -> None:
-        self._write_change(Kind.MOVED, frame_bytes=frame_bytes, blocks=table.to_message(), places=places)
+    def write_moved(self, frame_bytes: int, table: BlockTable, data: Array) -> Array:
+        """Writes the blocks of a placed table again, from their bytes end to end. Returns their new places."""
+        extents = extents_of(table).copy()
+
+        def write() -> None:
+            extents["place"] = NOWHERE
+            self._write_new_blocks(frame_bytes, extents, data, table.starts()[:-1])
+            self._write_change(Kind.MOVED, frame_bytes=frame_bytes, blocks=table.to_message(), places=extents["place"])
+
+        self.log.make_room(write)
+        return extents["place"].copy()
 
     def write_returns(self, lasts: Array, returns: Array) -> None:
         self._write_change(Kind.RETURNS, lasts=lasts, returns=returns)
@@ -145,6 +150,12 @@ class Journal:
 
     def _current_tally(self) -> State | None:
         return self.buffer.table.tally() if self.buffer.table and self.keeps_rows else None
+
+    def _write_new_blocks(self, frame_bytes: int, extents: Array, data: Array, starts: Array) -> Array:
+        written = self.log.write_blocks(frame_bytes, extents, data, starts)
+        if self.keeps_rows:
+            self._write(written_record(frame_bytes, written))
+        return written
 
     def _write_departure(self, kind: Kind, **message: Any) -> None:
         """Even on a full disk: it lets rows go, or it is small and would be lost."""

@@ -20,17 +20,15 @@ _PAUSE_AFTER_FAILURE = 10.0
 _GROWTH = 2.5  # Past this many times the live rows, a compacted file replaces the log.
 _CRAMPED_GROWTH = 1.25  # The same, where the disk is about to lack the room for that.
 _LEAST_ALLOWANCE = 2**20
-_EMPTIED_BYTES = 2**28  # Of files, between two syncs.
+_MOVED_BYTES = 2**27  # Between two syncs.
 
 
 class Maintenance:
     """One of its coroutines runs at a time."""
 
-    def __init__(self, journal: Journal, *, is_outdated: bool = False) -> None:
-        """A log that `is_outdated` has blocks inside its records, which each start would have to copy out again."""
+    def __init__(self, journal: Journal) -> None:
         self.journal, self.log = journal, journal.log
         self._compacted = {path: path.stat().st_size for path in numbered(self.log.directory, COMPACTED)}
-        self._is_outdated = is_outdated
         self._checkpointed = self._priority_changes()
         self._checkpoint_due = self._compaction_due = 0.0
         self._pause_at = 0  # Writers wait for the next round once the log has written this much.
@@ -52,7 +50,7 @@ class Maintenance:
     @property
     def is_behind(self) -> bool:
         journal, log = self.journal, self.log
-        if log.unsynced or self._must_sync_blocks() or self._is_outdated or log.written > self.hurry_at:
+        if log.unsynced or self._must_sync_blocks() or log.written > self.hurry_at:
             return True
         if journal.lacks_tally or self._priority_changes() != self._checkpointed or self._has_forgotten_rows():
             return True
@@ -75,10 +73,10 @@ class Maintenance:
                 self.journal.start_afresh()  # Only segments before the newest can go.
             await self._sync_and_remove()
             await self._checkpoint(closing=closing)
-            if closing or self.log.disk.is_full:
+            if closing:
                 return
             await self._empty_sparse_files()
-            if self._has_outgrown_its_rows():
+            if not self.log.disk.is_full and self._has_outgrown_its_rows():
                 self._compaction_due = time.monotonic() + _PAUSE_AFTER_FAILURE
                 await self.compact()
                 self._compaction_due = 0.0
@@ -93,7 +91,6 @@ class Maintenance:
         path = await write_compacted(journal, first, self._save)
         self._compacted[path] = path.stat().st_size
         await self._drop_before(number)
-        self._is_outdated = False
 
     def files_before(self, number: int) -> list[Path]:
         """Of the log."""
@@ -117,14 +114,14 @@ class Maintenance:
         for series, files in dead:
             if files:
                 await asyncio.to_thread(_remove, log.directory, log.blocks.withdraw(series, files))
+        first_needed = synced
         if journal.keeps_rows:
-            head = journal.starts[synced][
-                0
-            ]  # Replaying the newest segment can need any row that was live at its start.
-            synced = max((number for number, (_, end) in journal.starts.items() if end <= head), default=0)
+            # Replaying the newest segment can need any row that was live at its start.
+            head, _ = journal.starts[synced]
+            first_needed = max((number for number, (_, end) in journal.starts.items() if end <= head), default=0)
         elif len(log.sizes) > 1:
             await log.remove(log.directory / CHECKPOINT)
-        await self._drop_before(synced)
+        await self._drop_before(first_needed)
 
     async def _checkpoint(self, *, closing: bool = False) -> None:
         table, changes, started = self.journal.buffer.table, self._priority_changes(), time.monotonic()
@@ -136,14 +133,24 @@ class Maintenance:
 
     async def _empty_sparse_files(self) -> None:
         for series in list(self.log.blocks.series.values()):
-            files = sparse_files(self.journal, series)
-            while files:
-                count = max(min(_EMPTIED_BYTES, self.log.disk.free_bytes) // series.file_bytes, 1)
-                await empty_files(self.journal, series, files[:count])
-                del files[:count]
+            sparse = sparse_files(self.journal, series)
+            while files := self._take_as_many_as_fit(sparse):
+                await empty_files(self.journal, series, files)
+                del files  # Their room is free only once they are closed.
                 await self._sync_and_remove()
                 await self._checkpoint()
                 self._set_allowance()
+
+    def _take_as_many_as_fit(self, live_bytes: dict[BlockFile, int]) -> list[BlockFile]:
+        """Half of the room stays for what else may have to be written, so that tidying never fills the disk."""
+        room, files, size = self.log.disk.room_with_reserve // 2, list[BlockFile](), 0
+        for file in list(live_bytes):
+            size += live_bytes[file]
+            if size > room or (files and size > _MOVED_BYTES):
+                break
+            files.append(file)
+            del live_bytes[file]
+        return files
 
     async def _drop_before(self, number: int) -> None:
         # A compacted file goes first: the segments after it make sense without it, but it makes none without them.
@@ -187,7 +194,7 @@ class Maintenance:
         expected = max(needed, *self._compacted.values(), 0)
         if free < needed * 3 // 2 + 2 * segment_bytes:
             return self.log_bytes > _CRAMPED_GROWTH * expected + segment_bytes
-        return self._is_outdated or self.log_bytes > _GROWTH * expected + 3 * segment_bytes
+        return self.log_bytes > _GROWTH * expected + 3 * segment_bytes
 
     def _set_allowance(self) -> None:
         """Writers may use half of the room that compacting does not need, before this looks again."""

@@ -1,6 +1,8 @@
 """A buffer from its directory: the compacted rows if there are any, then the log, then the checkpoint's priorities."""
 
+import asyncio
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import TypeVar
 
@@ -27,7 +29,7 @@ from .appends import join_appends
 from .compaction import CHECKPOINT, COMPACTED
 from .files.blocks import SUFFIX
 from .files.log import Log, first_message
-from .files.records import FORMAT, Damage, Kind, Records, numbered, read_records, sync_descriptor, sync_path
+from .files.records import FORMAT, Damage, Kind, Records, numbered, read_records, sync_path
 from .journal import Journal
 from .maintenance import Maintenance
 from .placing import place_blocks
@@ -207,7 +209,7 @@ class Replay:
         if self.format == 1 and chunk.blocks:
             check_carried(chunk)
             self.has_copied_blocks = True
-            chunk = place_blocks(self.table.store, chunk, self.log.blocks.write)
+            chunk = place_blocks(self.table.store, chunk, self.log.blocks)
         check_placed(chunk)
         self._quota.check_pools(self.table.store, chunk)
         return chunk
@@ -254,28 +256,44 @@ def recover(replay: Replay) -> Maintenance | None:
     """Raises `Damage` with every file as it was. None if the buffer's creation was never finished."""
     log = replay.log
     log.blocks.open_existing()
-    existing = set(log.blocks.files)
+    earlier = {path.stem for path in log.directory.iterdir()}
     try:
-        if not _replay_files(replay):
-            return None
-        _require_blocks(replay)
-        for file in set(log.blocks.files) - existing:
-            sync_descriptor(file.descriptor)
-            sync_path(log.directory)
+        return _recover(replay)
     except BaseException as error:
-        for file in set(log.blocks.files) - existing:
-            (log.directory / file.name).unlink()
-        if isinstance(error, OSError) and replay.has_copied_blocks:
-            raise OutOfSpace(
-                f"its frames are to be copied out of the log of an earlier release, and that failed: {error.strerror}. "
-                f"Its files are unchanged: make as much room as {log.directory} takes, and start the server again"
-            ) from None
-        raise
+        if not replay.has_copied_blocks:
+            raise
+        added = [path for path in log.directory.iterdir() if path.stem not in earlier]
+        if not any(path.suffix == COMPACTED for path in added):
+            for path in sorted(added, reverse=True):
+                path.unlink()
+        if not isinstance(error, OSError | OutOfSpace):
+            raise
+        raise OutOfSpace(
+            f"its frames are to be copied out of the log of an earlier release, and that failed ({error}). Nothing is "
+            f"lost: make as much room as {log.directory} takes, and start the server again"
+        ) from None
+
+
+def _recover(replay: Replay) -> Maintenance | None:
+    log = replay.log
+    if not _replay_files(replay):
+        return None
+    _require_blocks(replay)
     for leftover in (*numbered(log.directory, COMPACTED)[:-1], *log.directory.glob("*.partial")):
         leftover.unlink()
     log.reopen()
     assert replay.buffer is not None
-    return Maintenance(Journal(replay.buffer, log, replay.starts), is_outdated=replay.has_copied_blocks)
+    maintenance = Maintenance(Journal(replay.buffer, log, replay.starts))
+    if replay.has_copied_blocks:  # At once: another start would copy them to other places than later records name.
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(asyncio.run, _compact_copied(maintenance)).result()
+    return maintenance
+
+
+async def _compact_copied(maintenance: Maintenance) -> None:
+    await maintenance.log.sync_blocks()  # The log has no record of their writing, by which a loss could be found.
+    await asyncio.to_thread(sync_path, maintenance.log.directory)
+    await maintenance.compact()
 
 
 def _replay_files(replay: Replay) -> bool:
@@ -302,7 +320,7 @@ def _replay_files(replay: Replay) -> bool:
 def _require_blocks(replay: Replay) -> None:
     """Their bytes are checked whenever they are read."""
     if replay.buffer and (table := replay.buffer.table):
-        if table.max_bytes and replay.format != 1:  # A full disk may have kept the last eviction out of the log.
+        if table.max_bytes:  # A full disk may have kept the last eviction out of the log.
             table.evict_to(table.store.head_within(table.max_bytes))
         for pool in table.store.pools:
             for extents in pool.all_extents():

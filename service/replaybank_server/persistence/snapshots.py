@@ -42,7 +42,8 @@ class Snapshot(NamedTuple):
             about = first_message(folder / _ABOUT, Kind.SNAPSHOT)
         except FileNotFoundError:
             raise Damage(folder / _ABOUT, 0, "the file is missing") from None
-        return cls(folder, RequestId(*about["made_by"]), *(about[name] for name in cls._fields[2:]))
+        del about["format"]
+        return cls(**about | {"folder": folder, "made_by": RequestId(*about["made_by"])})
 
     def copy_to(self, draft: Path, made_by: RequestId) -> None:
         """As a buffer in a new generation. Checks all but the blocks' bytes, and waits for the disk."""
@@ -74,6 +75,7 @@ async def write_snapshot(maintenance: Maintenance, draft: Path, made_by: Request
     snapshot = Snapshot(draft, made_by, info, buffer.settings.describe(), schema, index_bytes, blocks, "")
 
     await log.sync()
+    draft.mkdir()  # Not in the thread, which could outlive a cancellation.
     shared = [*maintenance.files_before(number), *(log.directory / name for name in blocks)]
     await asyncio.to_thread(_write_folder, snapshot, shared, log.path_of(number), start_bytes, priorities)
     return info
@@ -81,7 +83,6 @@ async def write_snapshot(maintenance: Maintenance, draft: Path, made_by: Request
 
 def _write_folder(snapshot: Snapshot, shared: list[Path], segment: Path, size: int, priorities: list[Any]) -> None:
     folder = snapshot.folder
-    folder.mkdir()
     share(shared, folder)
     with segment.open("rb") as file:
         replace_file(folder / segment.name, [[file.read(size)]])

@@ -1,6 +1,7 @@
 """The snapshots of one server, by their buffers' names and their labels. The catalog restores them."""
 
 import asyncio
+import os
 from contextlib import suppress
 from pathlib import Path
 
@@ -10,8 +11,9 @@ from replaybank.protocol.messages import Info
 
 from ..core.receipts import Receipts, RequestId
 from ..persistence.files.directory import DataDirectory, snapshots_of
+from ..persistence.files.records import Damage
 from ..persistence.snapshots import Snapshot, write_snapshot
-from .buffer_service import BufferService
+from .buffers.buffer_service import BufferService
 from .disk_tasks import DiskTasks
 
 
@@ -25,11 +27,7 @@ class Snapshots:
         return self._data.folders(snapshots_of(checked_name(name)))
 
     def find(self, name: str, label: str) -> Snapshot:
-        labels = self.labels(name)
-        if checked_name(label) not in labels:
-            others = f"; its latest are {', '.join(_oldest_first(labels)[-5:])}" if labels else ""
-            raise NotFound(f"buffer '{name}' has no snapshot '{label}'{others}")
-        return Snapshot.read(labels[label][0])
+        return Snapshot.read(self._require(name, label)[0])
 
     async def describe(self, name: str) -> dict[str, Info]:
         """Oldest first. One that cannot be read has only its `fault`."""
@@ -38,8 +36,7 @@ class Snapshots:
             labels, infos = self.labels(name), {}
             for label in _oldest_first(labels):
                 try:
-                    snapshot = Snapshot.read(labels[label][0])
-                    infos[label] = snapshot.info
+                    infos[label] = Snapshot.read(labels[label][0]).info
                 except (Conflict, OSError) as error:
                     infos[label] = {"fault": str(error)}
             return infos
@@ -50,14 +47,13 @@ class Snapshots:
         name = service.buffer.name
         await self._disk_tasks.until_idle(service.maintenance)
         service.waiters.require_open()
-        labels = self.labels(name)
-        if checked_name(label) in labels:
-            with suppress(Conflict):
-                if (earlier := self.find(name, label)).made_by == request and request.sender:
-                    return earlier.info
+        if earlier := self._taken_by(name, label, request):
+            return earlier.info
+        area = self._data.path / snapshots_of(name)
+        if self._folders(name, label):
             if not replace:
                 raise Conflict(f"buffer '{name}' has a snapshot '{label}': choose another label, or ask to replace it")
-        elif len(labels) >= MAX_SNAPSHOTS:
+        elif area.exists() and len(os.listdir(area)) >= MAX_SNAPSHOTS:
             raise OutOfSpace(f"buffer '{name}' is at the limit of {MAX_SNAPSHOTS:,} snapshots: drop some")
         task = self._disk_tasks.run_alone(service.maintenance, service.waiters, self._write(service, label, request))
         await asyncio.wait([task])
@@ -65,11 +61,15 @@ class Snapshots:
             raise Unavailable(f"buffer '{name}' was replaced or deleted: ask again")
         return task.result()
 
+    async def relabel(self, name: str, old_label: str, label: str, request: RequestId) -> Info:
+        """In place of any that has the new label. `request` is the one that took it."""
+        if self._taken_by(name, label, request) is None:
+            await self._commit(self._require(name, old_label)[0], name, label)
+        return self.find(name, label).info
+
     def drop(self, name: str, label: str, request: RequestId) -> None:
         if not self._receipts.find(request):
-            if checked_name(label) not in self.labels(name):
-                self.find(name, label)
-            self._discard(self.labels(name)[label])
+            self._discard(self._require(name, label))
             self._receipts.record(request)
 
     def drop_all(self, name: str) -> None:
@@ -93,12 +93,38 @@ class Snapshots:
         try:
             with self._data.draft(name) as draft:
                 info = await write_snapshot(service.maintenance, draft, request)
-                self._data.commit(draft, snapshots_of(name), label)
+                await self._commit(draft, name, label)
+        except FileNotFoundError as error:
+            raise Damage(Path(error.filename), 0, "the file is missing") from None
+        except OSError as error:
+            raise self._data.disk.refusal(error) from None
+        return info
+
+    async def _commit(self, folder: Path, name: str, label: str) -> None:
+        self._data.commit(folder, snapshots_of(name), label)
+        try:
             await asyncio.to_thread(self._data.sync_area, snapshots_of(name))
         except OSError as error:
             raise self._data.disk.refusal(error) from None
-        self._discard(self.labels(name).get(label, [])[1:])
-        return info
+        self._discard(self._folders(name, label)[1:])
+
+    def _folders(self, name: str, label: str) -> list[Path]:
+        """The latest first."""
+        return self._data.folders(snapshots_of(checked_name(name)), checked_name(label)).get(label, [])
+
+    def _require(self, name: str, label: str) -> list[Path]:
+        if folders := self._folders(name, label):
+            return folders
+        labels = _oldest_first(self.labels(name))
+        others = f"; its latest are {', '.join(labels[-5:])}" if labels else ""
+        raise NotFound(f"buffer '{name}' has no snapshot '{label}'{others}")
+
+    def _taken_by(self, name: str, label: str, request: RequestId) -> Snapshot | None:
+        if request.sender and (folders := self._folders(name, label)):
+            with suppress(Conflict):
+                if (snapshot := Snapshot.read(folders[0])).made_by == request:
+                    return snapshot
+        return None
 
     def _discard(self, folders: list[Path]) -> None:
         for folder in reversed(folders):  # The one that counts goes last.

@@ -20,6 +20,7 @@ _MAX_FRAMES = 4096
 _SCRATCH_BYTES = 2**27
 _BYTE_SHIFTS = np.array([[0], [8], [16], [24]], np.uint32)
 
+LARGE_FRAME_BYTES = 2**13  # From here on, a system call for each raw frame costs a learner less than the socket does.
 RAW_BLOCK = 2**31  # In a block's header: its bytes are not compressed.
 
 

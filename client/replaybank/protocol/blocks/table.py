@@ -13,7 +13,7 @@ from xxhash import xxh3_128_digest as digest_of
 from ..arrays import Array
 from ..errors import InvalidRequest
 from ..limits import format_size
-from .frames import RAW_BLOCK, Stack, decode_frames, lz4_header
+from .frames import LARGE_FRAME_BYTES, RAW_BLOCK, Stack, decode_frames, lz4_header
 
 # `digest` is of the decoded bytes. A block as large as its frame is raw. With a `key`, which counts from 1 like the
 # rows' references, the block is the frame XOR that earlier block.
@@ -25,7 +25,8 @@ _ENTRY_BYTES = ENTRY.itemsize
 _PIXEL = np.dtype(np.uint8)
 _pack_entry = struct.Struct("<16sii").pack
 _compress: Any = cramjam.lz4.compress_block
-_WORTH_IT = 0.9
+# The most of its size that a compressed frame may keep. A large raw one is read several times as fast as that.
+_WORTH_IT, _WORTH_IT_IF_LARGE = 0.9, 0.4
 _REST_FRAMES = 32  # How long a way of coding that did not pay is left untried.
 _KEY_PAYS_AFTER = 4
 _LOOK_FRAMES = 32
@@ -166,6 +167,10 @@ class BlockTableBuilder:
         return number
 
 
+def _most_compressed(frame: memoryview | bytes) -> float:
+    return len(frame) * (_WORTH_IT_IF_LARGE if len(frame) >= LARGE_FRAME_BYTES else _WORTH_IT)
+
+
 class _Copier:
     def encode(self, frame: memoryview | bytes, digest: bytes) -> Block:
         return Block(digest, bytes(frame))
@@ -190,7 +195,7 @@ class _Coder:
             key, pixels, key_size = self._key
             difference = _compress(np.frombuffer(frame, _PIXEL) ^ pixels, store_size=False)
             size = len(difference)
-            if size < key_size and size * self._uses < self._spent:
+            if size < min(key_size, _most_compressed(frame)) and size * self._uses < self._spent:
                 self._uses += 1
                 self._spent += size
                 if key_size == len(frame) and self._uses % _LOOK_FRAMES == 0:
@@ -201,7 +206,7 @@ class _Coder:
         if self._last_raw and resting:
             return self._raw(frame, digest)
         plain = _compress(frame, store_size=False)
-        if len(plain) <= _WORTH_IT * len(frame):
+        if len(plain) <= _most_compressed(frame):
             self._last_raw, self._raw_frames = None, 0
             return Block(digest, plain) if resting else self._begin_key(frame, digest, plain)
         if self._is_still(frame):

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..arrays import Array, as_array
+from ..blocks.frames import LARGE_FRAME_BYTES
 from ..blocks.table import BlockTableBuilder
 from ..errors import InvalidRequest
 from ..limits import MAX_BATCH_ROWS, MAX_REPLY_BYTES
@@ -16,7 +17,6 @@ from .chunk import NO_PRIORITY, Chunk
 
 _SLICE_BYTES = 2**22
 _SHORT_VECTOR = 128
-_WIDE_IMAGE_BYTES = 2**13
 _ARRAY = np.ndarray  # Looking it up in NumPy for every field costs a twentieth of a step.
 
 
@@ -162,7 +162,7 @@ class Packer:
 
 def _may_be_images(group: Group) -> bool:
     """A short vector of floats hardly shrinks, and decoding it would cost a learner more than reading it."""
-    return group.frame_bytes >= _WIDE_IMAGE_BYTES or any(column.field.dtype.itemsize == 1 for column in group.columns)
+    return group.frame_bytes >= LARGE_FRAME_BYTES or any(column.field.dtype.itemsize == 1 for column in group.columns)
 
 
 def count_rows(value: Any, name: str) -> int:

@@ -85,10 +85,8 @@ class RequestHandler:
             context = Context(
                 receive,
                 traffic.check_room,
-                None,
-                0.0,
-                codec is PACKED,
-                headers.get(_PROOF),
+                takes_pieces=codec is PACKED,
+                proof=headers.get(_PROOF),
                 catalog=self._catalog,
                 name=name,
                 codec=codec,

@@ -12,7 +12,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from replaybank.protocol.messages import Info
 
 from ...core.tables.table import COUNTERS
-from ...service.buffer_service import BufferService
+from ...service.buffers.buffer_service import BufferService
 from ...service.catalog import Catalog
 from ..http.timings import BOUNDS, Timings
 

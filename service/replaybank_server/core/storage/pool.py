@@ -68,11 +68,14 @@ class Pool:
         """The blocks' sizes, counted once for each reference from a row."""
         return self._state["referenced"].item()
 
-    def match(self, table: BlockTable, references: Array) -> Matched:
-        """What a flat array of `references` needs of a checked table, which they then refer to. Changes no block."""
+    def match(self, table: BlockTable, references: Array, damaged: Array) -> Matched:
+        """What a flat array of `references` needs of a checked table, which they then refer to. Changes no block.
+
+        A block that needs one of the `damaged` places counts as new, and its new place will serve the older rows too.
+        """
         most = 2 * len(table.entries)  # One that is stored already may have another key.
         entries, extents, sources = np.empty(most, ENTRY), np.empty(most, EXTENT), np.empty(most, np.int64)
-        count, new = _match(*self._arrays[:3], table.entries, references, entries, extents, sources)
+        count, new = _match(*self._arrays[:3], table.entries, damaged, references, entries, extents, sources)
         return Matched(placed_table(entries[:count], extents[:count]), sources[:new])
 
     def acquire(self, slots: Array, start: int, stop: int, table: BlockTable) -> None:
@@ -229,6 +232,7 @@ def _match(
     blocks: _Blocks,
     buckets: _Handles,
     given: _Entries,
+    damaged: Ints,
     references: _Handles,
     entries: _EntriesOut,
     extents: _ExtentsOut,
@@ -242,6 +246,12 @@ def _match(
     for number in range(len(given), 0, -1):  # A key comes before its blocks.
         if is_needed[number]:
             stored[number] = _find(states[0], blocks, buckets, given[number - 1]["digest"])
+            for place in damaged:
+                block = blocks[stored[number]]
+                if stored[number] and (
+                    place == block["place"] or (block["key"] and place == blocks[block["key"]]["place"])
+                ):
+                    stored[number] = 0
             is_needed[given[number - 1]["key"]] |= stored[number] == 0
     count = new = 0
     for number in range(1, len(given) + 1):

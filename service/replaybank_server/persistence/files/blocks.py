@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from replaybank.protocol.arrays import Array
+from replaybank.protocol.arrays import NO_NUMBERS, Array
 from replaybank.protocol.blocks.places import NOWHERE, OFFSET_BITS, file_name
 from replaybank.protocol.errors import InvalidRequest
 from replaybank.protocol.recycling import recycled_bytes
@@ -22,6 +22,7 @@ SUFFIX = ".blocks"
 FILE_BYTES = 2**23
 _MOST_FILE_BYTES = 2**30
 _FILES_PER_SERIES = 16
+_MOST_DAMAGED = 256
 _NAME = re.compile(r"(\d+)-(\d{10})\.blocks")
 
 
@@ -34,6 +35,11 @@ class Series:
         self.open: BlockFile | None = None
         self.open_limit = 0
         self.shelf: Shelf | None = None
+        self.damaged = NO_NUMBERS  # The places of the latest blocks that could not be read.
+
+    def note_damage(self, place: int) -> None:
+        if place not in self.damaged:
+            self.damaged = np.append(self.damaged[-_MOST_DAMAGED:], place)
 
     @property
     def newest(self) -> int:
@@ -63,17 +69,17 @@ class BlockFiles:
         for path in sorted(self.directory.glob(f"*{SUFFIX}")):
             if match := _NAME.fullmatch(path.name):
                 frame_bytes, number = map(int, match.groups())
-                self._series_of(frame_bytes).files[number] = BlockFile(path, number, os.O_RDONLY)
+                self.series_of(frame_bytes).files[number] = BlockFile(path, number, os.O_RDONLY)
 
     def shelf(self, frame_bytes: int) -> Shelf:
-        series = self._series_of(frame_bytes)
+        series = self.series_of(frame_bytes)
         if series.shelf is None:
             series.shelf = Shelf(self.directory, frame_bytes, series.files.values())
         return series.shelf
 
     def write(self, frame_bytes: int, extents: Array, data: Array, starts: Array) -> Array:
         """Stores the blocks that are NOWHERE, which begin at `starts` in `data`, and returns their extents."""
-        series, is_new = self._series_of(frame_bytes), extents["place"] == NOWHERE
+        series, is_new = self.series_of(frame_bytes), extents["place"] == NOWHERE
         size = int(extents["size"][is_new].sum(dtype=np.int64))
         if size >= 2**OFFSET_BITS - _MOST_FILE_BYTES:
             raise InvalidRequest("one request's frames and values are over the limit of 3 GiB")
@@ -115,7 +121,7 @@ class BlockFiles:
     def close(self) -> None:
         self.series = {}
 
-    def _series_of(self, frame_bytes: int) -> Series:
+    def series_of(self, frame_bytes: int) -> Series:
         if frame_bytes not in self.series:
             self.series[frame_bytes] = Series(frame_bytes)
         return self.series[frame_bytes]

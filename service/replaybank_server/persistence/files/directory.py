@@ -47,10 +47,10 @@ class DataDirectory:
         self.has_discarded = True  # Since `empty_discarded` last began.
         self.disk = Disk(path, is_temporary=is_temporary)
 
-    def folders(self, area: str) -> dict[str, list[Path]]:
+    def folders(self, area: str, name: str = "*") -> dict[str, list[Path]]:
         """By name, the latest first."""
         by_name: dict[str, list[Path]] = {}
-        for folder in sorted(self._folders(area), key=_split, reverse=True):
+        for folder in sorted(self._folders(area, name), key=_split, reverse=True):
             by_name.setdefault(_split(folder)[0], []).append(folder)
         return by_name
 
@@ -66,7 +66,10 @@ class DataDirectory:
         try:
             yield draft
         finally:
-            shutil.rmtree(draft, ignore_errors=True)
+            if draft.exists():
+                self.has_discarded = True
+                with suppress(OSError):  # The next start removes it.
+                    draft.rename(self.path / "discarded" / folder.name)
 
     def commit(self, draft: Path, area: str, name: str) -> Path:
         """For a folder that is whole and on the disk. It now counts, in place of any other of its name."""
@@ -100,8 +103,8 @@ class DataDirectory:
         self.disk.close()
         os.close(self._lock)
 
-    def _folders(self, area: str) -> list[Path]:
-        return [folder for folder in self.path.glob(f"{area}/*.*") if folder.suffix[1:].isdecimal()]
+    def _folders(self, area: str, name: str = "*") -> list[Path]:
+        return [folder for folder in self.path.glob(f"{area}/{name}.*") if folder.suffix[1:].isdecimal()]
 
 
 def snapshots_of(name: str) -> str:

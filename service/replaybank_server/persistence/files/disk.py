@@ -45,6 +45,10 @@ class Disk:
     def free_bytes(self) -> int:
         return shutil.disk_usage(self.path).free
 
+    @property
+    def room_with_reserve(self) -> int:
+        return self.free_bytes + (self._reserve_bytes if self._reserve else 0)
+
     def require_room(self) -> None:
         if self.is_full and self.free_bytes >= self._reserve_bytes * 5 // 4:
             self._set_room_aside()

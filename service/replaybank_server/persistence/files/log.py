@@ -246,6 +246,8 @@ class Log:
             try:
                 self._sync_files(segments, files)
             except OSError as error:
+                if not self.directory.exists():  # It was deleted meanwhile.
+                    raise
                 logger.warning("a sync failed in %s, so that part is written again: %s", self.directory, error)
                 self._is_in_doubt = True
         if self._is_in_doubt:

@@ -179,9 +179,13 @@ def is_hole(path: Path, offset: int) -> bool:
         file.seek(offset)
         size = _whole_size(file.read(_HEADER.size)) or _HEADER.size
         file.seek(offset)
-        data = np.frombuffer(file.read(size + -(offset + size) % _SECTOR_BYTES), np.uint8)
+        return has_blank_sector(file.read(size + -(offset + size) % _SECTOR_BYTES), offset)
+
+
+def has_blank_sector(data: bytes, offset: int) -> bool:
+    """Whether the part of any sector that is among these bytes, from that offset in their file, has only zeros."""
     starts = np.arange(-(offset % _SECTOR_BYTES), len(data), _SECTOR_BYTES).clip(0)
-    return not np.maximum.reduceat(data, starts).all()
+    return not np.maximum.reduceat(np.frombuffer(data, np.uint8), starts).all()
 
 
 def next_record(path: Path, offset: int) -> int | None:

@@ -14,7 +14,7 @@ from replaybank.protocol.arrays import Array
 from replaybank.protocol.blocks.places import OFFSET_BITS, OFFSET_MASK, file_name
 from replaybank.protocol.recycling import recycled_bytes
 
-from .records import Damage
+from .records import Damage, has_blank_sector
 from .transfer import MISMATCH, NO_WAIT, SOUND, read_extents
 
 _ADVICE_GAP = 2**12
@@ -46,7 +46,6 @@ class BlockFile:
         self.name, self.number = path.name, number
         self.descriptor = os.open(path, flags, 0o666)
         self.size = self.synced = os.fstat(self.descriptor).st_size
-        self.is_damaged = False
         _advise(self.descriptor, 0, 0, "RANDOM")
 
     def __del__(self) -> None:
@@ -55,9 +54,9 @@ class BlockFile:
 
 
 class BlockDamage(Damage):
-    def __init__(self, path: Path, place: int, fault: str) -> None:
-        super().__init__(path, place & OFFSET_MASK, fault)
-        self.number = place >> OFFSET_BITS
+    def __init__(self, directory: Path, frame_bytes: int, place: int, fault: str) -> None:
+        super().__init__(directory / file_name(frame_bytes, place >> OFFSET_BITS), place & OFFSET_MASK, fault)
+        self.frame_bytes, self.place = frame_bytes, place
 
 
 class Shelf:
@@ -103,6 +102,15 @@ class Shelf:
             return np.zeros(1, bool)
         return np.concatenate([self.are_sound(half) for half in np.array_split(extents, 2)])
 
+    def has_holes(self, extents: Array) -> bool:
+        """Whether any looks as if it was never written whole, as opposed to damaged since. Waits for the disk."""
+        for place, size, _ in extents[~self.are_sound(extents)].tolist():
+            file, offset = self.files.get(place >> OFFSET_BITS), place & OFFSET_MASK
+            data = os.pread(file.descriptor, size, offset) if file else b""
+            if len(data) < size or has_blank_sector(data, offset):
+                return True
+        return False
+
     def require_present(self, extents: Array) -> None:
         """Raises unless the files are there, and long enough. Reads nothing."""
         places = extents["place"]
@@ -112,10 +120,13 @@ class Shelf:
             raise self.damage(int(places[lacking.argmax()]))
 
     def damage(self, place: int, *, is_mismatch: bool = False) -> BlockDamage:
-        number = place >> OFFSET_BITS
-        fault = "a block is cut short, or cannot be read" if number in self.files else "the file is missing"
-        path = self._directory / file_name(self._frame_bytes, number)
-        return BlockDamage(path, place, "a block does not match its checksum" if is_mismatch else fault)
+        if is_mismatch:
+            fault = "a block does not match its checksum"
+        elif place >> OFFSET_BITS in self.files:
+            fault = "a block is cut short, or cannot be read"
+        else:
+            fault = "the file is missing"
+        return BlockDamage(self._directory, self._frame_bytes, place, fault)
 
 
 def _advise(descriptor: int, offset: int, size: int, advice: str) -> None:

@@ -75,7 +75,7 @@ class Tail:
             if isinstance(found, Position):
                 return found
             shelf = self._shelves.get(found.frame_bytes)
-            if shelf is None or not shelf.are_sound(found.extents).all():
+            if shelf is None or shelf.has_holes(found.extents):
                 return found.position
         return None
 

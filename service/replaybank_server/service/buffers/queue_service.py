@@ -1,5 +1,6 @@
 """A queue as a service: its learners, and their acknowledgements."""
 
+import asyncio
 from contextlib import suppress
 from typing import cast
 
@@ -9,16 +10,23 @@ from replaybank.protocol.errors import Conflict, InvalidRequest, OutOfSpace
 from replaybank.protocol.limits import MAX_READERS
 from replaybank.protocol.messages import Info, Rows
 
-from ..core.tables.leases import Lease
-from ..core.tables.queue import Acknowledgement, QueueTable
-from ..core.tables.table import SampleRequest
+from ...core.budget import Quota
+from ...core.tables.leases import Lease
+from ...core.tables.queue import Acknowledgement, QueueTable
+from ...core.tables.table import SampleRequest
+from ...persistence.maintenance import Maintenance
+from ..disk_tasks import DiskTasks
+from ..waiters import Caller
 from .buffer_service import BufferService
 from .deliveries import Turn
-from .waiters import Caller
 
 
 class QueueService(BufferService):
     takes_whole_appends = True
+
+    def __init__(self, maintenance: Maintenance, quota: Quota, disk_tasks: DiskTasks) -> None:
+        super().__init__(maintenance, quota, disk_tasks)
+        self._reading = asyncio.Lock()
 
     @property
     def table(self) -> QueueTable | None:
@@ -33,7 +41,12 @@ class QueueService(BufferService):
             if self._why_not_sample(request, turn):
                 self._acknowledge(turn.learner, turn.sequence - 1, "done")
                 await self._wait_to_sample(request, turn, caller)
-            rows = await self._take(request, caller, turn)
+            if self.buffer.schema and self.buffer.schema.groups:
+                async with self._reading:  # Or a learner whose blocks are slow to read would always be overtaken.
+                    self.waiters.require_open()
+                    rows = None if self._why_not_sample(request, turn) else await self._take(request, caller, turn)
+            else:
+                rows = await self._take(request, caller, turn)
         rows["generation"], rows["leased"] = self.buffer.generation, True
         self.waiters.wake()
         return rows

@@ -11,20 +11,20 @@ from replaybank.protocol.errors import Damaged, InvalidRequest, OutOfSpace
 from replaybank.protocol.messages import Applied, Rows, ShardReport, Share
 from replaybank.protocol.rows.chunk import Chunk
 
-from ..core.admission import check_write_back
-from ..core.budget import Quota
-from ..core.selectors.selector import Candidates
-from ..core.stats.episodes import corrected_returns, rewards_of
-from ..core.stats.histograms import priority_histogram
-from ..core.storage.store import Store
-from ..core.tables.ring import RingTable
-from ..core.tables.table import SampleRequest
-from ..persistence.maintenance import Maintenance
+from ...core.admission import check_write_back
+from ...core.budget import Quota
+from ...core.selectors.selector import Candidates
+from ...core.stats.episodes import corrected_returns, rewards_of
+from ...core.stats.histograms import priority_histogram
+from ...core.storage.store import Store
+from ...core.tables.ring import RingTable
+from ...core.tables.table import SampleRequest
+from ...persistence.maintenance import Maintenance
+from ..disk_tasks import DiskTasks
+from ..waiters import Caller
 from .buffer_service import BufferService
 from .deliveries import Turn
-from .disk_tasks import DiskTasks
 from .update_order import UpdateOrder
-from .waiters import Caller
 
 # A stream that is silent for this long may have lost its actor, so its last windows are drawn as they are.
 SILENT_SECONDS = 30

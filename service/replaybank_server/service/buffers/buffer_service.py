@@ -13,20 +13,20 @@ from replaybank.protocol.messages import Append, Appended, Applied, Info, Rows, 
 from replaybank.protocol.rows.chunk import Chunk
 from replaybank.protocol.schema.schema import Schema
 
-from ..core.admission import admit_rows
-from ..core.budget import Quota
-from ..core.receipts import RequestId
-from ..core.settings import Settings
-from ..core.stats.history import History
-from ..core.storage.breaks import Marked, mark_breaks
-from ..core.storage.grouping import Grouping, group_by_stream
-from ..core.tables.kinds import table_type
-from ..core.tables.table import SampleRequest, Table
-from ..persistence.maintenance import Maintenance
+from ...core.admission import admit_rows
+from ...core.budget import Quota
+from ...core.receipts import RequestId
+from ...core.settings import Settings
+from ...core.stats.history import History
+from ...core.storage.breaks import Marked, mark_breaks
+from ...core.storage.grouping import Grouping, group_by_stream
+from ...core.tables.kinds import table_type
+from ...core.tables.table import SampleRequest, Table
+from ...persistence.maintenance import Maintenance
+from ..disk_tasks import DiskTasks
+from ..waiters import Caller, Waiters
 from .block_replies import load_blocks
 from .deliveries import Deliveries, Turn
-from .disk_tasks import DiskTasks
-from .waiters import Caller, Waiters
 
 logger = logging.getLogger("replaybank")
 

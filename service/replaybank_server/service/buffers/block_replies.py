@@ -14,22 +14,22 @@ from typing import Any
 import numpy as np
 
 from replaybank.protocol.arrays import Array
-from replaybank.protocol.blocks.frames import lz4_header
+from replaybank.protocol.blocks.frames import LARGE_FRAME_BYTES, lz4_header
 from replaybank.protocol.blocks.places import FRAME_IN_FILE, NOWHERE
 from replaybank.protocol.errors import Damaged
 from replaybank.protocol.messages import Delivery, Rows
 from replaybank.protocol.recycling import recycled_bytes
 from replaybank.protocol.wire import Bytes, Later
 
-from ..core.storage.extents import EXTENT, Unread, extents_of
-from ..persistence.files.log import Log
-from ..persistence.files.shelf import BlockDamage, Shelf
-from ..persistence.files.transfer import HEADER_BYTES
-from .waiters import PIECE_BYTES, Caller
+from ...core.storage.extents import EXTENT, Unread, extents_of
+from ...persistence.files.blocks import BlockFiles
+from ...persistence.files.log import Log
+from ...persistence.files.shelf import BlockDamage, Shelf
+from ...persistence.files.transfer import HEADER_BYTES
+from ..waiters import PIECE_BYTES, Caller
 
 logger = logging.getLogger("replaybank")
 
-_LARGE_FRAME_BYTES = 2**14  # From here on, a system call for each frame costs a caller less than the socket does.
 _FAULT_BYTES = 1024
 # Frames go in their final order, repeats and blanks included, if at least this share of them must be sent raw anyway.
 _IN_PLACE_SHARE = 0.75
@@ -40,16 +40,17 @@ _readers = ThreadPoolExecutor(8, "read")  # Of their own, so that no sync is ahe
 class _Fault(Later):
     """A reply that has begun cannot be refused any more, so it ends with this."""
 
-    def __init__(self, name: str) -> None:
-        self._name = name
+    def __init__(self, name: str, files: BlockFiles) -> None:
+        self._name, self._files = name, files
         self._text = b""
 
     def __len__(self) -> int:
         return _FAULT_BYTES
 
     def report(self, damage: BlockDamage) -> Damaged:
-        story = f"{damage}; stop the server and run `replaybank salvage {self._name}`, or restore a snapshot"
+        story = f"{damage}; stop the server and run `replaybank salvage {self._name}`"
         logger.error("%s", story)
+        self._files.series_of(damage.frame_bytes).note_damage(damage.place)
         self._text = story.encode(errors="replace")[:_FAULT_BYTES]
         return Damaged(story)
 
@@ -108,7 +109,7 @@ class _Stored(Later):
 
 async def load_blocks(rows: Rows, log: Log, name: str, caller: Caller) -> None:
     """Puts `Blocks` in the place of each `Unread`. Raises Damaged if one that is read now is."""
-    fault, delivery = _Fault(name), Delivery()
+    fault, delivery = _Fault(name, log.blocks), Delivery()
     sees_files = caller.takes_pieces and caller.proof is not None and caller.proof == log.disk.proof
     # All are laid out before the first wait, in which their files could be removed.
     rows["blocks"] = [_lay_out(each, log.blocks.shelf(each.frame_bytes), fault, sees_files) for each in rows["blocks"]]
@@ -133,7 +134,7 @@ def _lay_out(unread: Unread, shelf: Shelf, fault: _Fault, sees_files: bool) -> d
         return {"coding": "values", "data": _Stored(shelf, extents, fault), "index": entries["size"]}
     blocks: dict[str, Any] = {}
     is_raw = entries["size"] == frame_bytes
-    raw_count, reads_itself = np.count_nonzero(is_raw), sees_files and frame_bytes >= _LARGE_FRAME_BYTES
+    raw_count, reads_itself = np.count_nonzero(is_raw), sees_files and frame_bytes >= LARGE_FRAME_BYTES
     if raw_count and (reads_itself or raw_count >= _IN_PLACE_SHARE * len(numbers)):
         places = np.flatnonzero(np.concatenate([[False], is_raw])[numbers])
         chosen = numbers[places] - 1
@@ -156,6 +157,8 @@ def _lay_out(unread: Unread, shelf: Shelf, fault: _Fault, sees_files: bool) -> d
 
 def _still_needed(entries: Array, extents: Array, numbers: Array) -> tuple[Array, Array]:
     """The blocks that `numbers` refer to, with their keys. Those are numbered anew."""
+    if not numbers.any():
+        return entries[:0], extents[:0]
     is_needed = np.zeros(len(entries) + 1, bool)
     is_needed[numbers] = True
     is_needed[entries["key"][is_needed[1:]]] = True

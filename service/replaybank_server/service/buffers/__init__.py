@@ -1,0 +1,1 @@
+"""One buffer as a service, for each kind of table."""
