@@ -85,6 +85,12 @@ def requests(catalog, name, generator):
     chunk.streams[:] = 4
     update = {"ids": ids, "priorities": np.ones(3)}
     settings = SETTINGS[int(name)] | {"if_exists": "replace", "roles": {"next": ["frame"]}, "seed": None}
+    on_snapshots = [
+        ("POST", f"{path}/snapshot", {"label": "s", "replace": True, "nonce": None}),
+        ("POST", f"{path}/snapshot", {"label": "t", "taken_as": "s"}),
+        ("POST", f"{path}/restore", {"label": "s", "into": None, "check_only": False}),
+        ("POST", f"{path}/drop_snapshot", {"label": "t"}),
+    ]
     return [
         ("PUT", path, settings | {"schema": SCHEMA.describe() if generator.random() < 0.5 else None}),
         *[("POST", f"{path}/append", {"packed": chunk.to_message(), "writer": 0, "sequence": 0})] * 4,
@@ -103,6 +109,7 @@ def requests(catalog, name, generator):
         ("POST", f"{path}/get", {"ids": ids, "details": True}),
         ("POST", f"{path}/at", {"slice": [0, None, 1]}),
         ("POST", f"{path}/at", {"positions": [0, -1]}),
+        *(on_snapshots if generator.random() < 0.1 else []),  # They wait for the disk.
         ("PUT", f"/v1/parameters/{name}", {"tree": {"w": [ids, {"$": "tuple", "items": [1]}]}, "version": 0}),
         ("GET", f"/v1/parameters/{name}", {}),
         ("GET", path, {}),

@@ -4,6 +4,7 @@ import struct
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import cramjam
@@ -76,7 +77,9 @@ class BlockTableBuilder:
         self._frame_bytes = frame_bytes
         self._max_bytes = max_bytes
         # Frames at one place in a row look alike.
-        self._coders: defaultdict[int, _Coder | _Copier] = defaultdict(_Coder if compresses else _Copier)
+        self._coders: defaultdict[int, _Coder | _Copier] = defaultdict(
+            partial(_Coder, frame_bytes) if compresses else _Copier
+        )
         self._numbers: dict[bytes, int] = {}
         self._blocks: list[Block] = []
         self._last_stacks: dict[tuple[str, Stack], list[bytes]] = {}  # Each camera's pixels and numbers.
@@ -167,10 +170,6 @@ class BlockTableBuilder:
         return number
 
 
-def _most_compressed(frame: memoryview | bytes) -> float:
-    return len(frame) * (_WORTH_IT_IF_LARGE if len(frame) >= LARGE_FRAME_BYTES else _WORTH_IT)
-
-
 class _Copier:
     def encode(self, frame: memoryview | bytes, digest: bytes) -> Block:
         return Block(digest, bytes(frame))
@@ -183,7 +182,8 @@ class _Coder:
     noise to raw bytes.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, frame_bytes: int) -> None:
+        self._most_bytes = frame_bytes * (_WORTH_IT_IF_LARGE if frame_bytes >= LARGE_FRAME_BYTES else _WORTH_IT)
         self._key: tuple[Block, Array, int] | None = None
         self._uses = self._spent = 0
         self._rest = 1  # One frame alone, as in a short append, is not worth a key.
@@ -195,7 +195,7 @@ class _Coder:
             key, pixels, key_size = self._key
             difference = _compress(np.frombuffer(frame, _PIXEL) ^ pixels, store_size=False)
             size = len(difference)
-            if size < min(key_size, _most_compressed(frame)) and size * self._uses < self._spent:
+            if size < key_size and size < self._most_bytes and size * self._uses < self._spent:
                 self._uses += 1
                 self._spent += size
                 if key_size == len(frame) and self._uses % _LOOK_FRAMES == 0:
@@ -206,7 +206,7 @@ class _Coder:
         if self._last_raw and resting:
             return self._raw(frame, digest)
         plain = _compress(frame, store_size=False)
-        if len(plain) <= _most_compressed(frame):
+        if len(plain) <= self._most_bytes:
             self._last_raw, self._raw_frames = None, 0
             return Block(digest, plain) if resting else self._begin_key(frame, digest, plain)
         if self._is_still(frame):
