@@ -181,6 +181,7 @@ def test_while_syncs_fail_changes_are_refused_and_the_server_says_so(serve, tmp_
     def health():
         return httpx.get(f"{server.url}/healthz", trust_env=False).status_code
 
+    eventually(lambda: not buffer.info()["bytes"]["unsynced"])
     (tmp_path / "failing").touch()
     buffer.append(numbered(2))
     eventually(lambda: health() == 503)
