@@ -12,13 +12,13 @@ from ..calls.parameters import ParameterCalls, Seen, was_lost
 from ..calls.rows import BufferCalls, Updated, buffer_path
 from ..process.forks import restart_in_children
 from ..protocol.arrays import Array, checked_ids
-from ..protocol.errors import InvalidRequest, NotFound, ReplayError, Unavailable
+from ..protocol.errors import InvalidRequest, ReplayError, Unavailable
 from ..protocol.limits import checked_name
 from ..protocol.messages import Append, Fetch, Fetched, Find, Info, PriorityUpdate, Rename
 from ..protocol.rows.chunk import Chunk
 from ..protocol.rows.replies import Decoded
 from ..protocol.rows.stream_keys import FLAG_BITS
-from .rounds import on_each, on_one, outcomes_of, together
+from .rounds import on_each, on_one, outcomes_of, remove_from_each, together
 from .routing import join_rows, route, split_update
 from .sampler import Sampler
 from .totals import merge_infos, split_settings
@@ -136,11 +136,7 @@ class ShardedCatalog(CatalogCalls):
     def delete(self, name: str) -> Steps[None]:
         # So that a shard that is down leaves the others unchanged.
         yield from on_each(self._shards, partial(ask, Call("GET", "/v1/buffers")))
-        outcomes = yield from outcomes_of({shard: CatalogCalls.delete(self, name) for shard in range(self._shards)})
-        errors = [error for error in outcomes.values() if isinstance(error, ReplayError)]
-        for error in errors:
-            if len(errors) == self._shards or not isinstance(error, NotFound):
-                raise error
+        yield from remove_from_each(self._shards, partial(super().delete, name))
 
 
 class ShardedParameters(ParameterCalls):

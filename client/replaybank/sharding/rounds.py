@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from ..calls.call import Call, Result, Steps
-from ..protocol.errors import ReplayError, Unavailable
+from ..protocol.errors import NotFound, ReplayError, Unavailable
 
 
 class Round(NamedTuple):
@@ -52,3 +52,12 @@ def on_each(shards: int, make: Callable[[], Steps[Result]], *, optional: bool = 
 
 def on_one(shard: int, steps: Steps[Result]) -> Steps[Result]:
     return (yield from together({shard: steps}))[shard]
+
+
+def remove_from_each(shards: int, make: Callable[[], Steps[None]]) -> Steps[None]:
+    """Raises NotFound only if no shard had it, so that what one of them lacks can still be removed."""
+    outcomes = yield from outcomes_of({shard: make() for shard in range(shards)})
+    errors = [error for error in outcomes.values() if isinstance(error, ReplayError)]
+    for error in errors:
+        if len(errors) == shards or not isinstance(error, NotFound):
+            raise error

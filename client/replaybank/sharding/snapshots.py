@@ -5,9 +5,9 @@ from functools import partial
 from ..calls.call import Call, Steps, ask
 from ..calls.rows import buffer_path
 from ..calls.snapshots import Label, SnapshotCalls
-from ..protocol.errors import Conflict, NotFound, ReplayError
+from ..protocol.errors import Conflict, ReplayError
 from ..protocol.messages import Find, Info, Restore, TakeSnapshot
-from .rounds import on_each, outcomes_of
+from .rounds import on_each, outcomes_of, remove_from_each
 from .totals import merge_infos
 
 
@@ -22,13 +22,7 @@ class ShardedSnapshots(SnapshotCalls):
 
     def drop(self, name: str, label: Label) -> Steps[None]:
         yield from self.describe(name)  # So that a shard that is down leaves the others unchanged.
-        outcomes = yield from outcomes_of(
-            {shard: SnapshotCalls.drop(self, name, label) for shard in range(self._shards)}
-        )
-        errors = [error for error in outcomes.values() if isinstance(error, ReplayError)]
-        for error in errors:
-            if len(errors) == self._shards or not isinstance(error, NotFound):
-                raise error
+        yield from remove_from_each(self._shards, partial(super().drop, name, label))
 
     def _take(self, name: str, message: TakeSnapshot) -> Steps[Info]:
         yield from on_each(self._shards, partial(ask, Call("GET", buffer_path(name), Find(brief=True))))

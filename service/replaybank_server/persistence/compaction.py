@@ -37,8 +37,9 @@ async def write_compacted(journal: Journal, first: int, save: Callable[[], Await
             first = min(max(first, store.head), end)
             stop = min(first + store.rows_in(_SLICE_BYTES), end)
             await asyncio.to_thread(_add_to, partial, _rows_record(table, first, stop))
-            if (first := stop) == end:
+            if stop == end:
                 break
+            first = stop
             if time.monotonic() > saved_at + 1:
                 await save()
                 saved_at = time.monotonic()

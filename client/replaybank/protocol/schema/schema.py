@@ -181,17 +181,13 @@ def _paths(leaves: Leaves) -> dict[str, Path]:
     return {name: path for name, (path, _) in leaves.items()}
 
 
-def _can_be_cut(field: Field) -> bool:
-    return not field.varies
-
-
 def _choose_stacks(fields: dict[str, Field]) -> dict[str, Stack]:
-    stacks = {name: stack_of(field.shape, field.dtype.itemsize) for name, field in fields.items() if _can_be_cut(field)}
+    stacks = {name: stack_of(field.shape, field.dtype.itemsize) for name, field in fields.items() if not field.varies}
     return {name: stack for name, stack in stacks.items() if stack}
 
 
 def _checked_stacks(stacks: Any, fields: dict[str, Field]) -> dict[str, Stack]:
-    if not isinstance(stacks, dict) or not all(name in fields and _can_be_cut(fields[name]) for name in stacks):
+    if not isinstance(stacks, dict) or not all(name in fields and not fields[name].varies for name in stacks):
         raise InvalidRequest("a packed schema cuts something into frames that has no fixed size")
     return {name: checked_stack(stacks[name], field.nbytes) for name, field in fields.items() if name in stacks}
 

@@ -91,7 +91,7 @@ class BlockFiles:
         try:
             write_all(file.descriptor, [lined_up.data])
         except OSError:
-            series.open = None
+            series.open = None  # For good, if the scrap cannot be cut off.
             os.ftruncate(file.descriptor, file.size)
             series.open = file
             raise

@@ -185,7 +185,10 @@ class Log:
         end = Tail(self.directory, self._shelves(), self._mark, END_OF_TIME).first_loss() or END_OF_TIME
         if end != END_OF_TIME:
             logger.warning(
-                "the log in %s ends at offset %d of segment %d, where a crash cut it", self.directory, *end[::-1]
+                "the log in %s ends at offset %d of segment %d, where a crash cut it",
+                self.directory,
+                end.offset,
+                end.segment,
             )
         segments = numbered(self.directory, ".log", ".new")
         paths = [path for path in segments if first <= int(path.stem) and Position(int(path.stem), 0) < end]
